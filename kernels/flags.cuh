@@ -7,9 +7,10 @@ constexpr u32 kWholeWarp = 0xffffffff;
 DG_INLINE int lane() { return threadIdx.x % 32; }
 
 // Programmatic dependent launch: wait for the kernel before, then let the one after start up.
-DG_INLINE void follow_previous_kernel() {
+DG_INLINE void follow_previous_kernel(bool admits_next = true) {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (admits_next) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

@@ -45,7 +45,8 @@ DG_INLINE void stage_shard(const Matrix& shard, const Matrix& staged, u32 block,
 
 extern "C" __global__ void __launch_bounds__(DG_THREADS)
     distgemm_begin(const __grid_constant__ BeginArguments arguments) {
-    follow_previous_kernel();
+    // A late peer may need a kernel of this rank's, so the GEMM must not take the SMs before it.
+    follow_previous_kernel(blockIdx.x != 0);
     if (blockIdx.x == 0)
         meet_peers(arguments.control, arguments.plan, arguments.words);
     else

@@ -12,11 +12,12 @@ from ..launch.descriptors import share_descriptor
 from . import vmm
 from .base import DATA_OFFSET
 from .device import flag_offset
-from .mapped import ONES_BYTES, MappedTransport, copy_rows, entered_offset
+from .mapped import ONES_BYTES, MappedTransport, copy_rows, entered_offset, raise_flags
 
 _PROBE_NANOSECONDS = 200_000_000
 _BLOCKS_THAT_FILL_AN_SM = 32
 _DELAY_BYTES = 1 << 22
+_ROW_BYTES = 1 << 14
 
 
 class PeerTransport(MappedTransport):
@@ -78,8 +79,8 @@ class PeerTransport(MappedTransport):
     def _copies_run_beside_a_kernel(self) -> bool:
         """CUDA promises neither that a graph's branches run together, nor that a copy needs no SM.
 
-        So a kernel that fills the GPU, unless others share it, waits for a flag that is copied to
-        a peer. Its control block lies in that peer's memory, which is not in use yet.
+        So a kernel that fills the GPU, unless others share it, waits for a flag that follows every
+        kind of copy to a peer. Its control block lies in that peer's memory, which is still unused.
         """
         streams, base = self.streams, self.base_of((self.rank + 1) % self.size) + DATA_OFFSET
         control = arguments.Control(size=1, timeout=_PROBE_NANOSECONDS)
@@ -99,6 +100,10 @@ class PeerTransport(MappedTransport):
             streams.follow(streams.copies, stream)
             # This gives the kernel time to start.
             copy_rows(sink.data_ptr(), 0, ballast.data_ptr(), 0, 1, _DELAY_BYTES, streams.copies)
+            source, target = self.window.base + DATA_OFFSET + _ROW_BYTES, base + 4 * _ROW_BYTES
+            for width in (_ROW_BYTES, _ROW_BYTES // 2):
+                copy_rows(target, _ROW_BYTES, source, _ROW_BYTES, 2, width, streams.copies)
+            raise_flags([base + flag_offset(1)], streams.copies)
             self.copy_flag(base + flag_offset(0), streams.copies)
             wait(stream)
             streams.follow(stream, streams.copies)
