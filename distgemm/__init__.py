@@ -10,23 +10,27 @@ from .sm_limit import limit_sms
 if TYPE_CHECKING:
     from . import nn
     from .group import Group, init
-    from .ops import all_gather_gemm, gemm, gemm_all_reduce, gemm_reduce_scatter
+    from .ops import all_gather_gemm, gemm, gemm_all_reduce, gemm_reduce_scatter, grouped_gemm
+    from .sparse import SparseWeight, sparsify
 
 __all__ = [
     "DistGemmError",
     "Group",
     "MismatchError",
     "PeerTimeout",
+    "SparseWeight",
     "all_gather_gemm",
     "gemm",
     "gemm_all_reduce",
     "gemm_reduce_scatter",
+    "grouped_gemm",
     "init",
     "limit_sms",
     "nn",
+    "sparsify",
 ]
 
-_MODULES = {"Group": "group", "init": "group"}
+_MODULES = {"Group": "group", "init": "group", "SparseWeight": "sparse", "sparsify": "sparse"}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from .encoding import PLAIN, Encoding
+
 ELEMENTWISE: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     None: lambda values: values,
     "relu": F.relu,
@@ -18,6 +20,7 @@ class Epilogue(NamedTuple):
     """`biases` is empty or has an entry for each `b`.
 
     With swiglu the outputs are the result and, if they are kept, the two pre-activations.
+    `amax` is raised to the results' largest magnitude. `encoding` goes wherever the product does.
     """
 
     alpha: float = 1.0
@@ -25,23 +28,35 @@ class Epilogue(NamedTuple):
     c: torch.Tensor | None = None
     biases: tuple[torch.Tensor | None, ...] = ()
     activation: str | None = None
+    amax: torch.Tensor | None = None
+    encoding: Encoding = PLAIN
 
     @property
     def is_identity(self) -> bool:
-        return self.alpha == 1 and self.c is None and not self.biases and self.activation is None
+        unscaled = self.alpha == 1 and self.c is None and not self.biases
+        return unscaled and self.activation is None and self.amax is None
 
     def layout(self) -> tuple[object, ...]:
         """What a prepared launch depends on."""
-        if self.c is None and not self.biases:
-            return (self.activation,)
-        terms = (self.c, *self.biases)
-        return (self.activation, *[None if t is None else (t.dtype, t.stride()) for t in terms])
+        terms = (self.c, self.amax, *self.biases)
+        described = [None if t is None else (t.dtype, t.stride()) for t in terms]
+        return (self.activation, self.encoding.layout(), *described)
+
+    def of_partials(self) -> "Epilogue":
+        """For a reduction's products. The rest follows their sum."""
+        return Epilogue(encoding=self.encoding)
+
+    def of_panels(self, indices: Sequence[int]) -> "Epilogue":
+        """For some of the `b`."""
+        biases = tuple(self.biases[index] for index in indices if self.biases)
+        return self._replace(biases=biases, encoding=self.encoding.of_panels(indices))
 
     def within(self, rows: slice, columns: slice) -> "Epilogue":
         """The epilogue of one part of the result."""
         return self._replace(
             c=None if self.c is None else self.c[rows, columns],
             biases=tuple(None if bias is None else bias[columns] for bias in self.biases),
+            encoding=self.encoding.within(rows, columns),
         )
 
     def apply(self, products: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
@@ -60,6 +75,9 @@ class Epilogue(NamedTuple):
             results = [ELEMENTWISE[self.activation](product) for product in products]
         for output, result in zip(outputs, results, strict=False):
             output.copy_(result)
+        if self.amax is not None:
+            for output in outputs[: 1 if self.activation == "swiglu" else None]:
+                self.amax.copy_(torch.maximum(self.amax, output.abs().amax().float()))
 
 
 IDENTITY = Epilogue()

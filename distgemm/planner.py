@@ -19,6 +19,7 @@ _ADDED_BYTES_PER_SM = 9e9  # a second, by the warps that add while the others mu
 _TILINGS_TRIED = 4
 _ONE_SHOT_BYTES = 64 << 20
 _BUCKET = 64
+_LEAD_BYTES = 128  # at least, of scales in each gathered row of FP8
 _MARGIN_PER_SLAB = 1e-3  # finer chunks must pay for being harder to predict
 NCCL_SMS = 8  # which the GEMM leaves to NCCL's kernels
 
@@ -28,7 +29,7 @@ _MOST_CHUNKS = 128  # for each rank; 8 ranks never have more
 _SLABS_ALWAYS_TRIED = {"gather": 1, "scatter": 2, "all-reduce": 4}
 
 # Rough rates of the libraries behind the stepwise backends. They only rank schedules.
-_FLOPS_PER_SM = {"bfloat16": 5e12, "float16": 5e12, "float32": 4e11}
+_FLOPS_PER_SM, _FP32_FLOPS_PER_SM = 5e12, 4e11
 _CPU_FLOPS, _CPU_MEMORY_BANDWIDTH, _CPU_CALL_SECONDS = 8e10, 1e10, 3e-5
 CPU_LINK = Link.nominal(1e10, 2e-5)
 
@@ -56,7 +57,9 @@ class Task(NamedTuple):
 
     @property
     def sent_type(self) -> str:
-        return self.variant.dtype if self.problem.collective == "gather" else self.variant.output
+        if self.problem.collective != "gather":
+            return self.variant.output
+        return "bfloat16" if self.variant.scaled else self.variant.dtype  # FP8 travels in pairs
 
     @property
     def element_size(self) -> int:
@@ -66,9 +69,10 @@ class Task(NamedTuple):
         """The GEMM of a product with that box."""
         if self.problem.collective != "gather":
             return Shape(box.rows, (box.columns,), self.extents[0])
+        depth = max(1, 2 * box.columns - _LEAD_BYTES) if self.variant.scaled else box.columns
         if self.gathers_b:
-            return Shape(self.extents[0], (box.rows,), box.columns)
-        return Shape(box.rows, self.extents, box.columns)
+            return Shape(self.extents[0], (box.rows,), depth)
+        return Shape(box.rows, self.extents, depth)
 
 
 class Option(NamedTuple):
@@ -114,9 +118,8 @@ def product_seconds(task: Task, setting: Setting, shape: Shape) -> float:
     if setting.backend == "hopper":
         best = choice.ranked(task.variant, shape, setting.sms)[0]
         return choice.estimate(best, shape, setting.sms)
-    rate = (
-        _CPU_FLOPS if setting.backend == "cpu" else setting.sms * _FLOPS_PER_SM[task.variant.dtype]
-    )
+    per_sm = _FP32_FLOPS_PER_SM if task.variant.dtype == "float32" else _FLOPS_PER_SM
+    rate = _CPU_FLOPS if setting.backend == "cpu" else setting.sms * per_sm
     columns = sum(shape.columns)
     traffic = task.element_size * shape.depth * (shape.rows + columns)
     return (

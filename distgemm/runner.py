@@ -17,6 +17,7 @@ from .epilogue import Epilogue
 from .failure import Cause
 from .planner import Plan, Setting, Task
 from .recent import Recent
+from .scaled_rows import copy_shard
 from .schedules import build_programs
 from .schedules.cost import Link
 from .schedules.program import Program
@@ -42,6 +43,12 @@ class Prepared:
     task: Task
     plan: Plan
     program: Program | None
+
+
+def room_for_gathered(task: Task, device: torch.device) -> torch.Tensor:
+    """For all shards, as they are sent."""
+    whole = task.problem.whole
+    return torch.empty((whole.rows, whole.columns), dtype=DTYPES[task.sent_type], device=device)
 
 
 class _PoisonOnError:
@@ -141,24 +148,21 @@ class Runner:
         return hopper_multiply(self.transport.gpu, self.sms)
 
     def _run_alone(self, prepared: Prepared, work: Work) -> None:
-        if work.shard is not None:
-            whole = prepared.task.problem.whole
-            rows = work.shard if whole.area else work.shard.new_empty((whole.rows, whole.columns))
-            if work.gathered is not None:
-                work.gathered.copy_(rows)
-            if prepared.task.problem.collective == "gather":
-                a, bs = work.with_gathered(rows)
-                work = work._replace(a=a, bs=bs)
+        problem, shard = prepared.task.problem, work.sent()
+        if shard is not None and problem.whole.area and work.gathered is not None:
+            copy_shard(work.gathered, shard)
+        if problem.collective == "gather" and not problem.whole.area:
+            work = work.with_gathered(room_for_gathered(prepared.task, work.a.device))
         run_locally(self.multiply_on(prepared.plan.backend), work)
 
     def _gather_for_many(self, prepared: Prepared, work: Work) -> None:
-        whole, gathered = prepared.task.problem.whole, work.gathered
+        gathered = work.gathered
         if gathered is None:
-            gathered = work.a.new_empty((whole.rows, whole.columns))
+            gathered = room_for_gathered(prepared.task, work.a.device)
         first, *rest = in_launches(work)
         self._execute(prepared, first._replace(gathered=gathered))
         for part in rest:
-            run_locally(self.multiply_on(prepared.plan.backend), part._replace(a=gathered))
+            run_locally(self.multiply_on(prepared.plan.backend), part.with_gathered(gathered))
 
     def _execute(self, prepared: Prepared, work: Work) -> tuple[object, Executor]:
         key: object = prepared, self.sms

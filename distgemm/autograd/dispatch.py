@@ -65,7 +65,7 @@ def _requires_grad(values: Iterable[Any]) -> bool:
 def run(
     name: str,
     a: torch.Tensor,
-    b: Tensors,
+    b: Any,
     group: Group | None,
     keywords: Mapping[str, Any],
     options: Mapping[str, Any],

@@ -80,7 +80,7 @@ class FusedGather(_Fused):
                 self._gemm.arguments.prefetched_steps = steps
 
     def operands(self, work: Work) -> tuple[torch.Tensor, Tensors]:
-        return work.with_gathered(self._gathered)
+        return work.with_gathered(self._gathered)[:2]
 
 
 class FusedReduction(_Fused):

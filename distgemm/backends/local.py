@@ -34,17 +34,11 @@ def best_multiply(device: torch.device, dtype: torch.dtype, sm_limit: int | None
 
 def in_launches(work: Work) -> Iterator[Work]:
     """Splits a long list of `b` into what one launch takes."""
-    epilogue = work.epilogue
     if len(work.bs) <= MAX_PANELS:
         yield work
         return
     for first in range(0, len(work.bs), MAX_PANELS):
-        part = slice(first, first + MAX_PANELS)
-        yield work._replace(
-            bs=work.bs[part],
-            outputs=work.outputs[part],
-            epilogue=epilogue._replace(biases=epilogue.biases[part]),
-        )
+        yield work.of_panels(range(len(work.bs))[first : first + MAX_PANELS])
 
 
 def run_locally(multiply: Multiply, work: Work) -> Multiply | None:

@@ -7,7 +7,7 @@ import torch
 
 from ..epilogue import IDENTITY, Epilogue
 from ..errors import DistGemmError
-from ..schedules.program import Action, Buffer, Copy, Product, Sum
+from ..schedules.program import Action, Box, Buffer, Copy, Product, Sum
 from ..transport.base import Round
 from .work import Multiply, Work
 
@@ -24,7 +24,7 @@ class Stepwise:
 
     def __call__(self, call: int, work: Work) -> None:
         round = self.round
-        round.begin(call, work.shard)
+        round.begin(call, work.sent())
         if self._copies:
             round.send_copies(self._copies)
         try:
@@ -48,19 +48,28 @@ class Stepwise:
         elif self.round.program.problem.collective == "gather":
             self._multiply_gathered(action, work)
         else:
-            rows, columns = action.box.slices(self.round.program.problem.whole)
             partial = self._room_for(action)
-            self._multiply(work.a[rows], [work.bs[0][:, columns]], [partial], IDENTITY)
+            self._multiply_partial(action.box, work, partial)
             self._deliver(partial, action)
+
+    def _multiply_partial(self, box: Box, work: Work, partial: torch.Tensor) -> None:
+        # Scales and sparse weights come in blocks of columns, so a product starts where one does.
+        extra = box.left % work.epilogue.encoding.column_grain
+        rows, columns = slice(box.top, box.bottom), slice(box.left - extra, box.right)
+        wider = partial.new_empty((box.rows, box.columns + extra)) if extra else partial
+        epilogue = work.epilogue.of_partials().within(rows, columns)
+        self._multiply(work.a[rows], [work.bs[0][:, columns]], [wider], epilogue)
+        if extra:
+            partial.copy_(wider[:, extra:])
 
     def _multiply_gathered(self, action: Product, work: Work) -> None:
         if not work.outputs:
             return
         part, everything = slice(action.box.top, action.box.bottom), slice(None)
-        a, bs = work.with_gathered(self.round.layers(action.reads[0].buffer)[0, part])
         region = (everything, part) if work.gathers_b else (part, everything)
-        outputs = [output[region] for output in work.outputs]
-        self._multiply(a, bs, outputs, work.epilogue.within(*region))
+        work = work._replace(epilogue=work.epilogue.within(*region))
+        work = work.with_gathered(self.round.layers(action.reads[0].buffer)[0, part])
+        self._multiply(work.a, work.bs, [output[region] for output in work.outputs], work.epilogue)
 
     def _add(self, action: Sum, work: Work) -> None:
         buffer = action.reads[0].buffer

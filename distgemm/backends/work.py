@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from ..epilogue import Epilogue
+from ..scaled_rows import ScaledRows, Shard
 
 Tensors = Sequence[torch.Tensor]
 
@@ -21,20 +22,35 @@ class Work(NamedTuple):
     gathers_b: bool = False
     gathered: torch.Tensor | None = None
 
-    def with_gathered(self, rows: torch.Tensor) -> tuple[torch.Tensor, Tensors]:
-        """The operands, with gathered rows in place of the shard."""
-        return (self.a, [rows.mT]) if self.gathers_b else (rows, self.bs)
+    def sent(self) -> Shard | None:
+        encoding = self.epilogue.encoding
+        if self.shard is None or encoding.a_scale is None:
+            return self.shard
+        return ScaledRows(self.shard, encoding, self.gathers_b)
+
+    def with_gathered(self, rows: torch.Tensor) -> "Work":
+        """With gathered rows, as they were sent, in place of the shard."""
+        epilogue = self.epilogue
+        if isinstance(shard := self.sent(), ScaledRows):
+            rows, encoding = shard.in_place_of_shard(rows)
+            epilogue = epilogue._replace(encoding=encoding)
+        a, bs = (self.a, [rows.mT]) if self.gathers_b else (rows, self.bs)
+        return self._replace(a=a, bs=bs, epilogue=epilogue)
+
+    def of_panels(self, indices: Sequence[int]) -> "Work":
+        """With only some of the `b`."""
+        return self._replace(
+            bs=[self.bs[index] for index in indices],
+            outputs=[self.outputs[index] for index in indices],
+            epilogue=self.epilogue.of_panels(indices),
+        )
 
     def without_empty_outputs(self) -> "Work":
         kept = [index for index, output in enumerate(self.outputs) if output.numel()]
         if len(kept) == len(self.outputs):
             return self
-        biases = self.epilogue.biases
-        return self._replace(
-            bs=[self.bs[index] for index in kept],
-            outputs=[self.outputs[index] for index in kept],
-            epilogue=self.epilogue._replace(biases=tuple(biases[i] for i in kept if biases)),
-        )
+        # A rank with nothing to multiply still sends its `b`, with its scale.
+        return self._replace(outputs=[]) if self.gathers_b else self.of_panels(kept)
 
     def results(self) -> Tensors:
         return self.outputs if self.gathered is None else [*self.outputs, self.gathered]

@@ -4,8 +4,9 @@ import torch
 from nccl.bindings import nccl
 
 from ..backends import library
+from ..backends.local import run_locally
 from ..backends.work import Work
-from ..epilogue import IDENTITY
+from ..scaled_rows import ScaledRows, copy_shard
 from ..schedules.program import Problem
 from ..transport.communicator import Communicator
 
@@ -25,21 +26,24 @@ def suits(problem: Problem) -> bool:
 
 def run(communicator: Communicator, problem: Problem, work: Work) -> None:
     whole, (output,) = problem.whole, work.outputs
-    kind, add = int(_TYPES[work.a.dtype]), int(nccl.RedOp.Sum)
+    kind, add = int(_TYPES[output.dtype]), int(nccl.RedOp.Sum)
     stream = torch.cuda.current_stream().cuda_stream
     shape = (whole.rows, whole.columns)
-    if work.shard is not None:
-        shard = work.shard.contiguous()
+    if (sent := work.sent()) is not None:
+        if isinstance(sent, ScaledRows):
+            copy_shard(shard := output.new_empty((len(sent.values), whole.columns)), sent)
+        else:
+            shard = sent.contiguous()
         gathered = shard.new_empty(shape) if work.gathered is None else work.gathered
         with communicator.calls() as handle:
             nccl.all_gather(
                 shard.data_ptr(), gathered.data_ptr(), shard.numel(), kind, handle, stream
             )
         if problem.collective == "gather":
-            library.multiply(*work.with_gathered(gathered), work.outputs, work.epilogue)
+            run_locally(library.multiply, work.with_gathered(gathered))
             return
-    matrix = work.a.new_empty(shape)
-    library.multiply(work.a, work.bs, [matrix], IDENTITY)
+    matrix = output.new_empty(shape)
+    library.multiply(work.a, work.bs, [matrix], work.epilogue.of_partials())
     collective = nccl.all_reduce if problem.collective == "all-reduce" else nccl.reduce_scatter
     with communicator.calls() as handle:
         collective(matrix.data_ptr(), output.data_ptr(), output.numel(), kind, add, handle, stream)

@@ -20,6 +20,7 @@ from ..group import Group
 from ..launch import SingleWorld
 from ..link import measure_link
 from ..runner import Runner
+from ..scaled_rows import Shard, copy_shard
 from ..schedules.cost import NVLINK
 from ..schedules.program import Chunk, Program
 from ..sm_limit import limit_sms
@@ -97,13 +98,13 @@ class RigRound(MappedRound):
         """Where the mirror image of a copy on that stream arrives."""
         return stream
 
-    def begin(self, call: int, shard: torch.Tensor | None) -> None:
+    def begin(self, call: int, shard: Shard | None) -> None:
         if not self.bare:
             super().begin(call, shard)
             return
         self.stream = self.transport.gpu.stream()
         if shard is not None and self.program.staged is not None:
-            self.view(self.program.staged).copy_(shard)
+            copy_shard(self.view(self.program.staged), shard)
 
     def send_copies(self, copies: Sequence[Chunk]) -> None:
         if self.bare:
@@ -241,7 +242,7 @@ class _ScaledRound(RigRound):
         super().enqueue_copies(copies, stream)
         self._finish_receiving(stream)
 
-    def begin(self, call: int, shard: torch.Tensor | None) -> None:
+    def begin(self, call: int, shard: Shard | None) -> None:
         if self._kernel_sends:  # the signals are cleared with the flags
             self.begin_arguments.words = _FIRST_SIGNAL + max(self.mirror) + 1
         super().begin(call, shard)

@@ -14,6 +14,14 @@ _BARRIER_BYTES = 1024
 _MAX_STAGES = 12
 
 Role = Literal["local", "gather", "scatter"]
+Form = Literal["dense", "scaled", "block-scaled", "sparse"]
+Grouping = Literal["rows", "depth"]
+
+
+def form_of(dtype: str, blocked: bool, sparse: bool) -> Form:
+    if dtype.startswith("float8"):
+        return "block-scaled" if blocked else "scaled"
+    return "sparse" if sparse else "dense"
 
 
 class Tiling(NamedTuple):
@@ -53,6 +61,14 @@ class Variant(NamedTuple):
     keeps_preactivations: bool = False
     has_bias: bool = False
     c_type: str | None = None
+    form: Form = "dense"
+    b_dtype: str | None = None  # if it is not `dtype`, as only FP8 allows
+    grouping: Grouping | None = None
+    reports_amax: bool = False
+
+    @property
+    def scaled(self) -> bool:
+        return self.form in ("scaled", "block-scaled")
 
     @property
     def gated(self) -> bool:

@@ -19,20 +19,22 @@ VERSION = 1
 
 # What a field may hold: a type, one of a tuple's values, or an object with fields of its own.
 _Rule = type | tuple[object, ...] | Mapping[str, "_Rule"]
+# Only dense GEMMs without groups are tuned.
+_VARIANT: Mapping[str, _Rule] = {
+    "dtype": TYPES,
+    "output": TYPES,
+    "role": ("local",),
+    "a_k_major": bool,
+    "b_k_major": bool,
+    "activation": ACTIVATIONS,
+    "keeps_preactivations": bool,
+    "has_bias": bool,
+    "c_type": (None, *TYPES),
+}
 _ENTRY: _Rule = {
     "gpu": str,
     **dict.fromkeys(("sms", "m", "n", "k", "l"), int),
-    "variant": {
-        "dtype": TYPES,
-        "output": TYPES,
-        "role": ("local",),
-        "a_k_major": bool,
-        "b_k_major": bool,
-        "activation": ACTIVATIONS,
-        "keeps_preactivations": bool,
-        "has_bias": bool,
-        "c_type": (None, *TYPES),
-    },
+    "variant": _VARIANT,
     "tiling": {
         **dict.fromkeys(("tile_m", "tile_n", "cluster_m", "cluster_n", "splits"), int),
         "pingpong": bool,
@@ -106,7 +108,7 @@ def _entry(case: Case, tiling: Tiling) -> dict[str, object]:
         "n": columns,
         "k": case.shape.depth,
         "l": case.shape.batches,
-        "variant": case.variant._asdict(),
+        "variant": {name: getattr(case.variant, name) for name in _VARIANT},
         "tiling": tiling._asdict(),
     }
 

@@ -8,14 +8,15 @@ import torch
 from ..autograd import dispatch as _dispatch
 from ..group import Group
 from . import gather as _gather
+from . import grouped as _grouped
 from . import local as _local
 from . import reduce as _reduce
-from .operands import Keywords, Tensors
+from .operands import Keywords, Tensors, Weight, Weights
 
 
 def gemm(
     a: torch.Tensor,
-    b: Tensors,
+    b: Weights,
     *,
     return_preactivations: bool = False,
     **keywords: Unpack[Keywords],
@@ -27,7 +28,8 @@ def gemm(
     `activation="swiglu"` turns `b=[gate, up]` into `silu(a @ gate) * (a @ up)`. With
     `return_preactivations` that returns `(result, a @ gate, a @ up)`.
 
-    Keywords: `bias`, `c`, `alpha`, `beta`, `activation`, `out`, `out_dtype`.
+    Keywords: `bias`, `c`, `alpha`, `beta`, `activation`, `out`, `out_dtype`, `amax`, and for FP8
+    operands `a_scale` and `b_scale`. `b` may come from `sparsify`.
     """
     if _dispatch.is_needed(a, b, keywords):
         options = {"return_preactivations": return_preactivations}
@@ -35,9 +37,28 @@ def gemm(
     return _local.gemm(a, b, return_preactivations=return_preactivations, **keywords)
 
 
-def all_gather_gemm(
+def grouped_gemm(
     a: torch.Tensor,
     b: Tensors,
+    *,
+    offs: torch.Tensor | None = None,
+    return_preactivations: bool = False,
+    **keywords: Unpack[Keywords],
+) -> Any:
+    """A product for each group, as in `torch._grouped_mm`. `offs` holds each group's end.
+
+    `a [M, K]` and `b [G, K, N]` give `[M, N]`, with groups of rows. `a [M, K]` and `b [K, N]` give
+    `[G, M, N]`, with groups of K. `a [G, M, K]` and `b [K, N]` give `[M, N]`, with groups of
+    columns. It takes `gemm`'s keywords, except `bias` and `c`.
+    """
+    return _grouped.grouped_gemm(
+        a, b, offs=offs, return_preactivations=return_preactivations, **keywords
+    )
+
+
+def all_gather_gemm(
+    a: torch.Tensor,
+    b: Weights,
     group: Group,
     dim: int = 0,
     *,
@@ -80,7 +101,7 @@ def all_gather_gemm(
 
 def gemm_reduce_scatter(
     a: torch.Tensor,
-    b: torch.Tensor,
+    b: Weight,
     group: Group,
     dim: int = 0,
     *,
@@ -113,7 +134,7 @@ def gemm_reduce_scatter(
 
 def gemm_all_reduce(
     a: torch.Tensor,
-    b: torch.Tensor,
+    b: Weight,
     group: Group,
     *,
     schedule: str = "auto",

@@ -8,6 +8,7 @@ import torch
 from ..backends.work import Work
 from ..dtypes import name_of
 from ..group import Group
+from ..hopper.config import Variant, form_of
 from ..planner import Task
 from ..runner import Prepared
 from ..schedules import SCHEDULES
@@ -39,11 +40,19 @@ def shared_part(operands: Operands, collective: Collective, schedule: str) -> di
     check_choice("schedule", schedule, _SCHEDULE_NAMES[collective])
     return {
         "dtype": name_of(operands.a.dtype),
+        "b's dtype": name_of(operands.bs[0].dtype),
+        "b being sparse": bool(operands.encoding.compressed),
         "out_dtype": name_of(operands.out_dtype),
         "activation": operands.activation,
         "alpha": operands.alpha,
         "schedule": schedule,
     }
+
+
+def agreed_variant(shared: Mapping[str, Any], ranks: list[signature.Local], output: str) -> Variant:
+    """Of the kernel that the ranks plan for."""
+    form = form_of(shared["dtype"], any(rank.blocked for rank in ranks), shared["b being sparse"])
+    return Variant(shared["dtype"], output, form=form)
 
 
 class Call:
@@ -82,7 +91,7 @@ class Call:
         if self._messages is None:
             shared["being captured in a graph"] = self._capturing
             shapes = tuple(operands.a.shape), tuple(operands.bs[0].shape), operands.widths
-            local = (*shapes, operands.given, self._sms)
+            local = (*shapes, operands.given, self._sms, operands.encoding.blocked)
             self._messages = signature.agree(self.runner.agreement, self._operation, shared, local)
         return self._messages
 
@@ -91,7 +100,9 @@ class Call:
     ) -> Prepared:
         """Finds room for the call and plans it. Raises on every rank or on none."""
         problem, rank = agreed.task.problem, self.runner.agreement.rank
-        gathered = problem.whole.area if problem.collective == "gather" else 0
+        gathered = (
+            problem.whole.area * agreed.task.element_size if problem.collective == "gather" else 0
+        )
         # First, because planning an impossible size takes long. Held, so that the group's memory
         # does not grow into it.
         _held = self._hold(room_for(operands, agreed.shapes, rank, gathered, keeps_gathered))

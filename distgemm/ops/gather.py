@@ -8,18 +8,21 @@ from typing import Any, Unpack
 import torch
 
 from ..backends.work import Work
+from ..encoding import SCALE_BLOCK
 from ..errors import MismatchError
 from ..group import Group
-from ..hopper.config import Variant
 from ..planner import Task
+from ..runner import room_for_gathered
+from ..scaled_rows import ScaledRows, words_in_row
 from ..schedules.program import Problem
+from ..sparse import SparseWeight
 from . import signature
-from .distributed import Agreed, Call, shared_part
+from .distributed import Agreed, Call, agreed_variant, shared_part
 from .operands import (
     Keywords,
     Operands,
     Shape,
-    Tensors,
+    Weights,
     check_choice,
     check_dim,
     check_given,
@@ -32,7 +35,7 @@ _NAME = "all_gather_gemm"
 
 def all_gather_gemm(
     a: torch.Tensor,
-    b: Tensors,
+    b: Weights,
     group: Group,
     dim: int = 0,
     *,
@@ -44,6 +47,8 @@ def all_gather_gemm(
     **keywords: Unpack[Keywords],
 ) -> Any:
     call = Call(group, _NAME)
+    if isinstance(b, SparseWeight) and isinstance(gather, str) and gather == "b":
+        b = b.to_dense()  # shards need not end where compressed blocks do
     options = dim, gather, schedule, sizes, return_gathered, return_preactivations
     if (result := call.repeat(a, b, keywords, *options)) is not None:
         return result
@@ -64,31 +69,50 @@ def all_gather_gemm(
         shapes = agreed.shapes[group.rank]
         results = Results(operands, shapes, agreed.folding)
         rows = agreed.folding.fold(operands.a)
-        gathered = kept = None
-        if return_gathered and gathers_b:
-            kept = rows.new_empty((whole.rows, whole.columns))
-            gathered = kept.mT
-        elif return_gathered:
-            gathered = rows.new_empty((*shapes[0][:-1], whole.columns))
-            kept = results.matrix_for(gathered)
         shard = operands.bs[0].mT if gathers_b else rows
-        work = Work(rows, operands.bs, results.matrices, results.epilogue, shard, gathers_b, kept)
-        result = call.run(prepared, operands, results, work)
-    return (gathered, result) if return_gathered else result
+        work = Work(rows, operands.bs, results.matrices, results.epilogue, shard, gathers_b)
+        if not return_gathered:
+            return call.run(prepared, operands, results, work)
+        sent, leading = work.sent(), shapes[0][:-1]
+        if gathers_b or isinstance(sent, ScaledRows):
+            kept = room_for_gathered(agreed.task, rows.device)
+            gathered = kept.mT
+        else:
+            gathered = rows.new_empty((*leading, whole.columns))
+            kept = results.matrix_for(gathered)
+        result = call.run(prepared, operands, results, work._replace(gathered=kept))
+        if isinstance(sent, ScaledRows):
+            return _values_and_scale(sent, kept, agreed.folding, leading), result
+        return gathered, result
+
+
+def _values_and_scale(
+    shard: ScaledRows, words: torch.Tensor, folding: Folding, leading: Shape
+) -> tuple[torch.Tensor, torch.Tensor]:
+    values, scales = shard.parts_of(words)
+    if shard.of_b:
+        return values.contiguous().mT, scales[:: shard.rows_per_scale].contiguous().mT
+    wholes = [part.new_empty((*leading, part.shape[1])) for part in (values, scales)]
+    folding.unfold_into(wholes[0], values)
+    folding.unfold_into(wholes[1], scales)
+    return wholes[0], wholes[1]
 
 
 def _describe_gather(operands: Operands, gather: str, dim: int) -> dict[str, object]:
     check_choice("gather", gather, ("a", "b"))
-    shape = operands.a.shape
+    shape, encoding = operands.a.shape, operands.encoding
+    described: dict[str, object] = {"gather": gather, "scaling in blocks": encoding.blocked}
     if gather == "b":
-        if len(operands.bs) > 1 or dim != 0:
+        if len(operands.bs) > 1 or dim != 0 or encoding.compressed:
             raise ValueError("gather='b' gathers the columns of one b, and takes no dim")
         operands.check_depth()
-        return {"gather": gather, "K": shape[-1]}
+        return described | {"K": shape[-1]}
     dim = check_dim(dim, len(shape), "a")
-    described: dict[str, object] = {"gather": gather, "dim": dim}
+    described["dim"] = dim
     if dim < len(shape) - 1:
         operands.check_depth()
+    elif encoding.a_scale is not None:
+        raise ValueError("FP8 cannot be gathered along K, where each rank has a scale of its own")
     described["a's shape"] = (*shape[:dim], "*", *shape[dim + 1 :])
     return described
 
@@ -103,9 +127,17 @@ def _resolve(messages: signature.Messages) -> Agreed:
             f"{_NAME}: sizes is {list(shared['sizes'])}, but the ranks hold {list(sizes)}"
         )
     total, folding = sum(sizes), Folding()
+    variant = agreed_variant(shared, ranks, shared["out_dtype"])
+    depth = total if dim == len(a_shape) - 1 and not gathers_b else a_shape[-1]
+    breadth = words_in_row(depth, ranks[0].blocked) if variant.scaled else depth
     shapes: list[list[Shape]]
     if gathers_b:
-        problem = Problem("gather", sizes, a_shape[-1])
+        if ranks[0].blocked and any(size % SCALE_BLOCK for size in [*filter(None, sizes)][:-1]):
+            raise ValueError(
+                f"with scales in blocks, every shard of b but the last needs a multiple of "
+                f"{SCALE_BLOCK} columns, not {list(sizes)}"
+            )
+        problem = Problem("gather", sizes, breadth)
         shapes = [[(*rank.a_shape[:-1], total)] for rank in ranks]
         extents: Shape = (max(math.prod(rank.a_shape[:-1]) for rank in ranks),)
     else:
@@ -114,22 +146,18 @@ def _resolve(messages: signature.Messages) -> Agreed:
             problem = Problem("gather", sizes, math.prod(whole[:-1]), axis=1)
         else:
             inner, folding = math.prod(whole[:dim] + whole[dim + 1 : -1]), Folding(dim)
-            problem = Problem("gather", tuple(size * inner for size in sizes), whole[-1])
+            problem = Problem("gather", tuple(size * inner for size in sizes), breadth)
         shapes = [[(*whole[:-1], width) for width in rank.widths] for rank in ranks]
         extents = max((rank.widths for rank in ranks), key=sum)
     for index, rank in enumerate(ranks):
-        if rank.b_shape[0] != problem.whole.columns:
+        if rank.b_shape[0] != depth:
             raise ValueError(
                 f"rank {index}: b has {rank.b_shape[0]} rows, "
-                f"but the gathered a has {problem.whole.columns} columns"
+                f"but the gathered a has {depth} columns"
             )
         check_given(rank.given, shapes[index], f"rank {index}: ")
     has_c = any(name == "c" for rank in ranks for name, _, _ in rank.given)
-    variant = Variant(
-        shared["dtype"],
-        shared["out_dtype"],
-        activation=shared["activation"],
-        c_type=shared["out_dtype"] if has_c else None,
-    )
+    c_type = shared["out_dtype"] if has_c else None
+    variant = variant._replace(activation=shared["activation"], c_type=c_type)
     task = Task(problem, extents[:1] if variant.gated else extents, variant, gathers_b)
     return Agreed(task, min(rank.sms for rank in ranks), shapes, folding)

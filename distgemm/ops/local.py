@@ -8,37 +8,48 @@ from .. import sm_limit
 from ..backends.local import best_multiply, run_locally
 from ..backends.work import Work
 from ..recent import Recent
-from .operands import Keywords, Operands, Shape, Tensors, check_given
+from .operands import Keywords, Operands, Shape, Weights, check_given
 from .repeat import Repeat, fingerprint
 from .results import Folding, Results
 
-_repeats: Recent[object, Repeat] = Recent(1024)
+repeats: Recent[object, Repeat] = Recent(1024)
 
 
 def gemm(
     a: torch.Tensor,
-    b: Tensors,
+    b: Weights,
     *,
     return_preactivations: bool = False,
     **keywords: Unpack[Keywords],
 ) -> Any:
     key = fingerprint(keywords, a, b, return_preactivations, sm_limit.current())
-    if (repeat := _repeats.get(key)) and (result := repeat(a, b, keywords)) is not None:
+    if (repeat := repeats.get(key)) and (result := repeat(a, b, keywords)) is not None:
         return result
 
     operands = Operands(
         a, b, None, batched=True, return_preactivations=return_preactivations, **keywords
     )
     operands.check_depth()
-    leading, folding, a_rows, b_matrices = _fold(operands)
+    return run(key, operands, *_fold(operands))
+
+
+def run(
+    key: object,
+    operands: Operands,
+    leading: Shape,
+    folding: Folding,
+    a: torch.Tensor,
+    bs: list[torch.Tensor],
+) -> Any:
+    """Multiplies the folded operands, and keeps a short cut under `key` if it can."""
     shapes = [(*leading, width) for width in operands.widths]
     check_given(operands.given, shapes)
     results = Results(operands, shapes, folding)
     multiply = best_multiply(operands.device, a.dtype, sm_limit.current())
-    work = Work(a_rows, b_matrices, results.matrices, results.epilogue)
+    work = Work(a, bs, results.matrices, results.epilogue)
     launch = run_locally(multiply, work)
     if key and launch and (repeat := Repeat.of(launch, operands, results, work)):
-        _repeats.put(key, repeat)
+        repeats.put(key, repeat)
     return operands.packer()(results.publish())
 
 
@@ -58,4 +69,9 @@ def _fold(operands: Operands) -> tuple[Shape, Folding, torch.Tensor, list[torch.
             f"with a's {tuple(a.shape[:-2])}"
         ) from None
     a_rows, *b_matrices = (folding.fold(t.expand(*batches, -1, -1)) for t in (a, *bs))
+    if (encoding := operands.encoding).a_scale is not None:
+        operands.encoding = encoding._replace(
+            a_scale=encoding.a_scale.expand(*batches, -1, -1),  # the results fold it
+            b_scales=tuple(folding.fold(t.expand(*batches, -1, -1)) for t in encoding.b_scales),
+        )
     return (*batches, a.shape[-2]), folding, a_rows, b_matrices

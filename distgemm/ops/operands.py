@@ -8,10 +8,15 @@ from typing import Any, TypedDict
 import torch
 
 from ..cuda.arguments import ACTIVATIONS
-from ..dtypes import DTYPES, is_supported
+from ..dtypes import DTYPES, is_fp8, is_supported, result_dtype
+from ..encoding import PLAIN, Encoding
+from ..sparse import SparseWeight
+from .scales import encode_scales
 
 Shape = tuple[int, ...]
 Tensors = torch.Tensor | Sequence[torch.Tensor]
+Weight = torch.Tensor | SparseWeight
+Weights = Weight | Sequence[Weight]
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
@@ -26,9 +31,14 @@ class Keywords(TypedDict, total=False):
     activation: str | None
     out: Tensors | None
     out_dtype: torch.dtype | None
+    a_scale: torch.Tensor | None
+    b_scale: Tensors | None
+    amax: torch.Tensor | None
 
 
-def _tensor(name: str, value: Any, device: torch.device | None) -> torch.Tensor:
+def _tensor(
+    name: str, value: Any, device: torch.device | None, *, may_be_fp8: bool = False
+) -> torch.Tensor:
     if type(value) is not torch.Tensor:
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
@@ -36,11 +46,18 @@ def _tensor(name: str, value: Any, device: torch.device | None) -> torch.Tensor:
             raise TypeError(f"{name} must be a plain tensor, not a {type(value).__name__}")
     if value.layout is not torch.strided:
         raise TypeError(f"{name} must be dense, but has layout {value.layout}")
-    if not is_supported(value.dtype):
+    if not (is_supported(value.dtype) or (may_be_fp8 and is_fp8(value.dtype))):
         raise TypeError(f"{name} has dtype {value.dtype}; use one of {', '.join(DTYPES)}")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}, but the call runs on {device}")
     return value.detach() if value.requires_grad else value
+
+
+def _check_writable(name: str, tensor: torch.Tensor) -> None:
+    if any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise ValueError(f"{name} is an expanded tensor, whose elements share memory")
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise ValueError(f"{name} was made in inference mode, and cannot be written outside it")
 
 
 def _number(name: str, value: object) -> float:
@@ -89,7 +106,7 @@ class Operands:
     def __init__(
         self,
         a: torch.Tensor,
-        b: Tensors,
+        b: Weights,
         device: torch.device | None,
         *,
         batched: bool = False,
@@ -101,13 +118,21 @@ class Operands:
         activation: str | None = None,
         out: Tensors | None = None,
         out_dtype: torch.dtype | None = None,
+        a_scale: torch.Tensor | None = None,
+        b_scale: Tensors | None = None,
+        amax: torch.Tensor | None = None,
     ) -> None:
-        self.a = _tensor("a", a, device)
+        self.a = _tensor("a", a, device, may_be_fp8=True)
         self.device = device or self.a.device
         if self.a.dim() == 0 or self.device.type not in ("cpu", "cuda"):
             raise ValueError("a must have at least one dimension, and be on the CPU or a CUDA GPU")
         self.b_is_list = isinstance(b, list | tuple)
+        self.encoding = PLAIN
         self.bs = self._check_bs(b, batched)
+        # As the caller gave them: the tensors that an encoding refers to.
+        self.sides: list[torch.Tensor] = list(self.encoding.compressed)
+        if is_fp8(self.a.dtype) or a_scale is not None or b_scale is not None:
+            self.encoding = self._check_scales(a_scale, b_scale)
 
         check_choice("activation", activation, ACTIVATIONS)
         self.activation, self.gated = activation, activation == "swiglu"
@@ -135,20 +160,46 @@ class Operands:
         self.biases = () if bias is None else self._check_biases(bias)
         self.outs = () if out is None else self._check_outs(out)
         self.out_dtype = self._check_out_dtype(out_dtype)
+        self.amax = None if amax is None else self._check_amax(amax)
 
     def _check_bs(self, b: Any, batched: bool) -> list[torch.Tensor]:
         if self.b_is_list and not b:
             raise ValueError("b is an empty list")
-        bs, a = [], self.a
+        bs, compressed, a = [], [], self.a
         for name, entry in _named("b", b, len(b) if self.b_is_list else 1):
-            bs.append(matrix := _tensor(name, entry, self.device))
-            if matrix.dtype != a.dtype:
+            if isinstance(entry, SparseWeight):
+                compressed.append(_tensor(name, entry.blocks, self.device))
+                entry = compressed[-1].as_strided(entry.shape, (0, 0))
+            bs.append(matrix := _tensor(name, entry, self.device, may_be_fp8=True))
+            if matrix.dtype != a.dtype and not (is_fp8(matrix.dtype) and is_fp8(a.dtype)):
                 raise TypeError(f"{name} has dtype {matrix.dtype}, but a has {a.dtype}")
+            if matrix.dtype != bs[0].dtype or len(compressed) not in (0, len(bs)):
+                raise TypeError(f"{name} and b[0] must have one dtype, and both be sparse or dense")
             if matrix.dim() != 2 and not (batched and matrix.dim() > 2):
                 raise ValueError(f"{name} must be a matrix, but has shape {tuple(matrix.shape)}")
             if len(bs) > 1 and matrix.shape[:-1] != bs[0].shape[:-1]:
                 raise ValueError(f"{name} and b[0] may differ only in their last dimension")
+        if compressed:
+            self.encoding = Encoding(compressed=tuple(compressed))
         return bs
+
+    def _check_scales(self, a_scale: Any, b_scale: Any) -> Encoding:
+        if not is_fp8(self.a.dtype):
+            raise TypeError(f"a_scale and b_scale are for FP8 operands, but a has {self.a.dtype}")
+        if a_scale is None or b_scale is None:
+            raise ValueError("FP8 operands need a_scale and b_scale; distgemm.quantize makes them")
+        of_a = _tensor("a_scale", a_scale, self.device)
+        named = _named("b_scale", b_scale, len(self.bs))
+        of_bs = [(name, _tensor(name, entry, self.device)) for name, entry in named]
+        self.sides = [of_a, *(scale for _, scale in of_bs)]
+        return encode_scales(self.a, self.bs, of_a, of_bs)
+
+    def _check_amax(self, amax: torch.Tensor) -> torch.Tensor:
+        _tensor("amax", amax, self.device)
+        if amax.dtype != torch.float32 or amax.numel() != 1:
+            raise ValueError("amax must be a float32 tensor of one element")
+        _check_writable("amax", amax)
+        return amax.detach()
 
     def check_depth(self) -> None:
         if self.a.shape[-1] != self.bs[0].shape[-2]:
@@ -169,21 +220,14 @@ class Operands:
         outs = []
         for index, (name, entry) in enumerate(_named("out", out, len(self.widths))):
             _tensor(name, entry, self.device)
-            if any(
-                n > 1 and step == 0 for n, step in zip(entry.shape, entry.stride(), strict=True)
-            ):
-                raise ValueError(f"{name} is an expanded tensor, whose elements share memory")
-            if entry.is_inference() and not torch.is_inference_mode_enabled():
-                raise ValueError(
-                    f"{name} was made in inference mode, and cannot be written outside it"
-                )
+            _check_writable(name, entry)
             self.given.append((name, index, tuple(entry.shape)))
             outs.append(entry)
         return tuple(outs)
 
     def _check_out_dtype(self, out_dtype: torch.dtype | None) -> torch.dtype:
         if out_dtype is None:
-            out_dtype = self.outs[0].dtype if self.outs else self.a.dtype
+            out_dtype = self.outs[0].dtype if self.outs else result_dtype(self.a.dtype)
         if not is_supported(out_dtype):
             raise TypeError(f"out_dtype is {out_dtype!r}; use one of {', '.join(DTYPES)}")
         for out in self.outs:

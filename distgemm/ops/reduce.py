@@ -8,14 +8,13 @@ from typing import Unpack, cast
 import torch
 
 from ..backends.work import Work
-from ..dtypes import name_of
+from ..dtypes import name_of, result_dtype
 from ..group import Group
-from ..hopper.config import Variant
 from ..planner import Task
 from ..schedules.program import Collective, Problem, split
 from . import signature
-from .distributed import Agreed, Call, shared_part
-from .operands import Keywords, Operands, check_dim, check_given, check_sizes
+from .distributed import Agreed, Call, agreed_variant, shared_part
+from .operands import Keywords, Operands, Weight, check_dim, check_given, check_sizes
 from .results import Folding, Results
 
 _NAMES = {"scatter": "gemm_reduce_scatter", "all-reduce": "gemm_all_reduce"}
@@ -24,7 +23,7 @@ _NAMES = {"scatter": "gemm_reduce_scatter", "all-reduce": "gemm_all_reduce"}
 def reduce(
     collective: Collective,
     a: torch.Tensor,
-    b: torch.Tensor,
+    b: Weight,
     group: Group,
     dim: int = 0,
     *,
@@ -45,12 +44,11 @@ def reduce(
             raise TypeError(f"b must be one tensor in {name}, not a list")
         operands = Operands(a, b, group.device, **keywords)
         operands.check_depth()
-        if reduce_dtype not in (None, a.dtype, torch.float32):
-            raise TypeError(
-                f"reduce_dtype must be {a.dtype} or torch.float32, not {reduce_dtype!r}"
-            )
+        usual = result_dtype(a.dtype)
+        if reduce_dtype not in (None, usual, torch.float32):
+            raise TypeError(f"reduce_dtype must be {usual} or torch.float32, not {reduce_dtype!r}")
         shared = shared_part(operands, collective, schedule)
-        shared["reduce_dtype"] = name_of(reduce_dtype or a.dtype)
+        shared["reduce_dtype"] = name_of(reduce_dtype or usual)
         shared["the shape of a @ b"] = shape = (*a.shape[:-1], b.shape[1])
         shared["gathering meanwhile"] = regather is not None
         if collective == "scatter":
@@ -94,5 +92,5 @@ def _resolve(messages: signature.Messages) -> Agreed:
     for index, rank in enumerate(ranks):
         check_given(rank.given, shapes[index], f"rank {index}: ")
     depth = max(rank.a_shape[-1] for rank in ranks)
-    task = Task(problem, (depth,), Variant(shared["dtype"], shared["reduce_dtype"]))
+    task = Task(problem, (depth,), agreed_variant(shared, ranks, shared["reduce_dtype"]))
     return Agreed(task, min(rank.sms for rank in ranks), shapes, folding)

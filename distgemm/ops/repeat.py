@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 from ..backends.work import Multiply, Work
+from ..encoding import PLAIN, Encoding
 from ..epilogue import Epilogue
+from ..sparse import SparseWeight
 from .operands import Operands
 from .results import Results, byte_span
 
@@ -24,6 +26,8 @@ def _describe(value: Any) -> object:
         return value.shape, value.stride(), value.dtype, value.get_device(), value.data_ptr() % 16
     if kind is list or kind is tuple:
         return tuple(map(_describe, value))
+    if kind is SparseWeight:
+        return tuple(value.shape), _describe(value.blocks)
     return _describe_option(value)
 
 
@@ -60,9 +64,18 @@ class Repeat:
         self._shapes = [tensor.shape for tensor in results.tensors]
         self._dtype = operands.out_dtype
         epilogue = results.epilogue
-        self._epilogue = epilogue._replace(c=None, biases=())
+        # It must not keep the first call's tensors alive.
+        self._epilogue = Epilogue(epilogue.alpha, epilogue.beta, activation=epilogue.activation)
         self._reads_c, self._has_biases = epilogue.c is not None, bool(epilogue.biases)
-        inputs = (operands.a, *operands.bs, *operands.biases, operands.c)
+        self._is_sparse, self._blocked = (
+            bool(epilogue.encoding.compressed),
+            epilogue.encoding.blocked,
+        )
+        self._is_encoded = epilogue.encoding is not PLAIN
+        self._has_tensors = self._is_encoded or any(
+            term is not None for term in (epilogue.c, epilogue.amax, *epilogue.biases)
+        )
+        inputs = (operands.a, *operands.bs, *operands.sides, *operands.biases, operands.c)
         self._input_spans = [0 if tensor is None else byte_span(tensor) for tensor in inputs]
         self._output_spans = [byte_span(tensor) for tensor in results.tensors]
 
@@ -71,36 +84,46 @@ class Repeat:
         cls, launch: Multiply, operands: Operands, results: Results, work: Work
     ) -> "Repeat | None":
         """None if the call made copies or left results out."""
-        given = (operands.a, *operands.bs, *results.tensors, operands.c)
-        used = (work.a, *work.bs, *work.outputs, work.epilogue.c)
+        if not all(tensor.numel() for tensor in results.tensors):
+            return None
+        given = (operands.a, *operands.bs, *operands.sides, *results.tensors, operands.c)
+        used = (work.a, *work.bs, *work.epilogue.encoding.tensors(), *work.outputs, work.epilogue.c)
         same = all(
             x is None or y is None or x.data_ptr() == y.data_ptr()
             for x, y in zip(given, used, strict=True)
         )
-        return (
-            cls(launch, operands, results)
-            if same and all(t.numel() for t in results.tensors)
-            else None
-        )
+        return cls(launch, operands, results) if same else None
 
     def __call__(self, a: torch.Tensor, b: Any, keywords: Mapping[str, Any]) -> Any:
         """Returns None, having done nothing, if `out` overlaps an input."""
         bs, epilogue = _listed(b), self._epilogue
-        if self._reads_c or self._has_biases:
-            alpha, beta, _, _, activation = epilogue
-            c = keywords["c"] if self._reads_c else None
-            biases = tuple(_listed(keywords["bias"])) if self._has_biases else ()
-            epilogue = Epilogue(alpha, beta, c, biases, activation)
+        if self._has_tensors:
+            if self._is_sparse:
+                bs = [weight.blocks for weight in bs]
+            epilogue = self._epilogue_of(bs, keywords)
         out = keywords.get("out")
         if out is None:
             outputs = [a.new_empty(shape, dtype=self._dtype) for shape in self._shapes]
         else:
-            outputs = list(_listed(out))
-            if self._overlap(outputs, (a, *bs, *epilogue.biases, epilogue.c)):
+            outputs, sides = list(_listed(out)), epilogue.encoding.tensors()
+            if self._overlap(outputs, (a, *bs, *sides, *epilogue.biases, epilogue.c)):
                 return None
             torch.autograd.graph.increment_version(outputs)
+        if epilogue.amax is not None:
+            epilogue.amax.detach().zero_()
         self._launch(a, bs, outputs, epilogue)
         return self._pack(outputs)
+
+    def _epilogue_of(self, bs: Sequence[torch.Tensor], keywords: Mapping[str, Any]) -> Epilogue:
+        alpha, beta, _, _, activation, _, encoding = self._epilogue
+        if self._is_encoded:
+            a_scale = keywords.get("a_scale")
+            b_scales = () if a_scale is None else tuple(_listed(keywords["b_scale"]))
+            compressed = tuple(bs) if self._is_sparse else ()
+            encoding = Encoding(a_scale, b_scales, self._blocked, compressed, keywords.get("offs"))
+        c = keywords["c"] if self._reads_c else None
+        biases = tuple(_listed(keywords["bias"])) if self._has_biases else ()
+        return Epilogue(alpha, beta, c, biases, activation, keywords.get("amax"), encoding)
 
     def _overlap(
         self, outputs: list[torch.Tensor], inputs: tuple[torch.Tensor | None, ...]

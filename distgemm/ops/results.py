@@ -42,7 +42,7 @@ class Folding(NamedTuple):
 
     def unfold_into(self, tensor: torch.Tensor, matrix: torch.Tensor) -> None:
         moved, _ = self._target(tensor)
-        moved.copy_(matrix.view(moved.shape))
+        moved.copy_(matrix.reshape(moved.shape))
 
 
 def byte_span(tensor: torch.Tensor) -> int:
@@ -56,7 +56,8 @@ def _overlaps_an_input(out: torch.Tensor, operands: Operands) -> bool:
     c, start, length = operands.c, out.data_ptr(), byte_span(out)
     if c is not None and (c.data_ptr(), c.stride(), c.dtype) == (start, out.stride(), out.dtype):
         c = None
-    inputs = (t for t in (operands.a, *operands.bs, *operands.biases, c) if t is not None)
+    given = (operands.a, *operands.bs, *operands.sides, *operands.biases, c)
+    inputs = (tensor for tensor in given if tensor is not None)
     return any(-byte_span(tensor) < tensor.data_ptr() - start < length for tensor in inputs)
 
 
@@ -78,8 +79,13 @@ class Results:
             ]
             self.matrices = [self.matrix_for(tensor) for tensor in self.tensors]
         c = None if operands.c is None else folding.fold(operands.c)
+        encoding, amax = operands.encoding, operands.amax
+        if encoding.a_scale is not None:
+            encoding = encoding._replace(a_scale=folding.fold(encoding.a_scale))
+        if amax is not None:
+            amax.zero_()
         self.epilogue = Epilogue(
-            operands.alpha, operands.beta, c, operands.biases, operands.activation
+            operands.alpha, operands.beta, c, operands.biases, operands.activation, amax, encoding
         )
 
     def matrix_for(self, tensor: torch.Tensor, must_stand_in: bool = False) -> torch.Tensor:

@@ -20,9 +20,8 @@ Room = list[int] | None  # the sizes of this rank's allocations, or None if no r
 def room_for(
     operands: Operands, shapes: Sequence[Sequence[Shape]], rank: int, gathered: int, keeps: bool
 ) -> Room:
-    """`shapes` are every rank's results. With `keeps`, this one returns `gathered` elements too."""
+    """`shapes` are every rank's results. With `keeps`, this one returns `gathered` bytes too."""
     sizes = [[math.prod(shape) * operands.out_dtype.itemsize for shape in own] for own in shapes]
-    gathered *= operands.a.itemsize
     if max(gathered, *map(sum, sizes)) < _LARGE_BYTES:
         return None
     return ([] if operands.outs else sizes[rank]) + [gathered] * keeps

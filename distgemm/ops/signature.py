@@ -22,6 +22,7 @@ class Local(NamedTuple):
     widths: Shape
     given: list[tuple[str, int, Shape]]
     sms: int
+    blocked: bool  # whether its scales change along K
 
 
 def agree(

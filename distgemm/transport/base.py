@@ -9,6 +9,7 @@ import torch
 
 from ..agreement import Agreement
 from ..epilogue import Epilogue
+from ..scaled_rows import Shard
 from ..schedules.program import Buffer, Chunk, Program
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ class Round(ABC):
         return chunk_in(self.transport.memory, chunk, self.dtype)
 
     @abstractmethod
-    def begin(self, call: int, shard: torch.Tensor | None) -> None:
+    def begin(self, call: int, shard: Shard | None) -> None:
         """Stages the shard, and makes sure that the peers are done with their memory."""
 
     @abstractmethod

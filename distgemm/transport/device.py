@@ -15,6 +15,7 @@ from ..cuda.streams import get_streams
 from ..dtypes import name_of
 from ..epilogue import Epilogue
 from ..errors import DistGemmError
+from ..scaled_rows import Shard, copy_shard
 from ..schedules.program import Buffer, Program
 from ..sm_limit import sms_within_limit
 from . import vmm
@@ -184,13 +185,13 @@ class DeviceRound(Round):
         blocks = self._blocks(round_kernels.blocks_for(fields.sum.pieces))
         self.launch_of(self.kernels.add, blocks, fields)(self.stream)
 
-    def fix_layouts(self, shard: torch.Tensor | None, outputs: Sequence[torch.Tensor]) -> bool:
+    def fix_layouts(self, shard: Shard | None, outputs: Sequence[torch.Tensor]) -> bool:
         """Promises that every run has tensors like these. Says whether their addresses will do."""
         self._describe_outputs(outputs)
         self._fixed = shard is None or self._describe_shard(shard)
         return self._fixed
 
-    def begin(self, call: int, shard: torch.Tensor | None) -> None:
+    def begin(self, call: int, shard: Shard | None) -> None:
         transport, fields = self.transport, self.begin_arguments
         self.stream = stream = transport.gpu.stream()
         self.capture = capture_id(stream)
@@ -201,7 +202,7 @@ class DeviceRound(Round):
             if self._fixed or self._describe_shard(shard):
                 fields.shard.data = shard.data_ptr()
             else:
-                self.view(self.program.staged).copy_(shard)
+                copy_shard(self.view(self.program.staged), shard)
         fields.plan = call
         self._begin(stream)
 

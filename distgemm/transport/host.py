@@ -11,6 +11,7 @@ from ..agreement import Agreement
 from ..failure import Cause
 from ..launch.descriptors import share_descriptor
 from ..launch.world import RanksAbsent
+from ..scaled_rows import Shard, copy_shard
 from ..schedules.program import Chunk, Program
 from .base import DATA_OFFSET, Round, Transport, chunk_in
 
@@ -85,10 +86,10 @@ class HostRound(Round):
 
     transport: HostTransport
 
-    def begin(self, call: int, shard: torch.Tensor | None) -> None:
+    def begin(self, call: int, shard: Shard | None) -> None:
         self._mark = self.transport.agreement.sequence
         if shard is not None and self.program.staged is not None:
-            self.view(self.program.staged).copy_(shard)
+            copy_shard(self.view(self.program.staged), shard)
 
     def send(self, source: torch.Tensor, chunk: Chunk) -> None:
         assert chunk.flag is not None

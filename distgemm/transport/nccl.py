@@ -16,6 +16,7 @@ from ..cuda.driver import Device, check
 from ..cuda.streams import new_event
 from ..failure import UNKNOWN_RANK, Cause
 from ..planner import NCCL_SMS
+from ..scaled_rows import Shard
 from ..schedules.program import Chunk, Program
 from .communicator import Communicator
 from .device import DeviceRound, DeviceTransport
@@ -87,7 +88,7 @@ class NcclRound(DeviceRound):
         self._side = transport.streams.copies
         self._in_flight: list[torch.Tensor] = []
 
-    def begin(self, call: int, shard: torch.Tensor | None) -> None:
+    def begin(self, call: int, shard: Shard | None) -> None:
         super().begin(call, shard)
         self._unposted = collections.deque(self._incoming)
         self.transport.streams.follow(self._side, self.stream)

@@ -1,0 +1,67 @@
+"""Checks the scales of FP8 operands, and expands them as an `Encoding` has them."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ..encoding import SCALE_BLOCK, Encoding, blocks_in
+
+
+def encode_scales(
+    a: torch.Tensor,
+    bs: Sequence[torch.Tensor],
+    a_scale: torch.Tensor,
+    b_scales: Sequence[tuple[str, torch.Tensor]],
+) -> Encoding:
+    """`b_scales` come with their names. `a_scale` keeps the leading dimensions of `a`."""
+    for name, scale in [("a_scale", a_scale), *b_scales]:
+        if scale.dtype != torch.float32:
+            raise TypeError(f"{name} has dtype {scale.dtype}, but scales are float32")
+    a_scale = _of_a(a_scale, a)
+    shaped = [_of_b(name, scale, b) for (name, scale), b in zip(b_scales, bs, strict=True)]
+    blocked = a_scale.shape[-1] > 1 or any(scale.shape[-2] > 1 for scale in shaped)
+    expanded = []
+    for (name, _), scale, b in zip(b_scales, shaped, bs, strict=True):
+        *batches, depth, width = b.shape
+        if blocked:
+            if scale.shape[-1] > max(1, blocks_in(width)):
+                raise ValueError(
+                    f"{name} has a scale for each column, which does not go with scales in blocks "
+                    "along K; give one for the tensor, or one for each 128x128 block"
+                )
+            depth, width = blocks_in(depth), blocks_in(width)
+        elif scale.shape[-1] not in (1, width):  # one row of blocks is a scale for each column
+            scale = scale.repeat_interleave(SCALE_BLOCK, -1)[..., :width]
+        expanded.append(scale.expand(*batches, depth if blocked else 1, width))
+    count = blocks_in(a.shape[-1]) if blocked else 1
+    return Encoding(a_scale.expand(*a.shape[:-1], count), tuple(expanded), blocked)
+
+
+def _of_a(scale: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
+    rows, blocks = tuple(a.shape[:-1]), blocks_in(a.shape[-1])
+    if scale.numel() == 1:
+        return scale.view([1] * a.dim())
+    if scale.shape == rows:
+        return scale[..., None]
+    if scale.shape not in ((*rows, 1), (*rows, blocks)):
+        raise ValueError(
+            f"a_scale has shape {tuple(scale.shape)}, but must have one element, or shape "
+            f"{(*rows, 1)} for rows, or {(*rows, blocks)} for 1x{SCALE_BLOCK} blocks"
+        )
+    return scale if scale.shape[-1] else scale.new_ones((*rows, 1))  # K is 0
+
+
+def _of_b(name: str, scale: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    *batches, depth, width = b.shape
+    columns, blocks = (*batches, 1, width), (*batches, blocks_in(depth), blocks_in(width))
+    if scale.numel() == 1:
+        return scale.view([1] * b.dim())
+    if scale.shape == (*batches, width):
+        return scale[..., None, :]
+    if scale.shape not in (columns, blocks, (*batches, 1, 1)):
+        raise ValueError(
+            f"{name} has shape {tuple(scale.shape)}, but must have one element, or shape {columns} "
+            f"for columns, or {blocks} for {SCALE_BLOCK}x{SCALE_BLOCK} blocks; "
+            "for a Linear, pass scale.T"
+        )
+    return scale if scale.shape[-2] else scale.new_ones((*batches, 1, 1))  # K is 0
