@@ -163,6 +163,8 @@ def options_for(
     # A gather's chunks go by copy engine either way, so it gains nothing from more launches.
     if not (fusable and (must_fuse or gathers)):
         for chunking, program in programs.items():
+            if chunking.pushed:
+                continue
             seconds = predict_stepwise(
                 program, machine, lambda box: product_seconds(task, setting, task.shape(box))
             )

@@ -28,6 +28,7 @@ enum Activation : int { kIdentity, kRelu, kGelu, kSilu, kSwiglu };
 struct Epilogue {
     Matrix c;
     Matrix bias[kMaxPanels];
+    u32* amax;  // if it is there, it is raised to the bits of the results' largest magnitude
     float alpha, beta;
     Activation activation;
 };
@@ -66,6 +67,17 @@ struct Sum {
     int claimed;  // a local word that hands out the pieces
 };
 
+// A chunk of the staged shard that the GEMM itself copies to a peer.
+struct Push {
+    const u8* source;
+    u8* target;
+    u32* flag;
+    u32 pitch, vectors_per_row, vectors, piece_vectors;
+    u32 first_piece, pieces;  // all chunks' pieces form one queue
+    u32 parts;                // as in a Destination
+    int counter;
+};
+
 // The start of each rank's peer-visible memory. Flags and counters follow it.
 struct Control {
     u32 poisoned;  // sticky
@@ -89,7 +101,10 @@ struct Tables {
     const int* routes;  // indices into `destinations`
     const Destination* destinations;
     const Sum* sums;
+    const Push* pushes;
     int sum_count;
+    u32 pushed_pieces;
+    int claimed_pushes;  // a local word that hands out those pieces
 };
 
 struct GemmArguments {
@@ -98,6 +113,10 @@ struct GemmArguments {
     Destination d[kMaxPanels];
     Epilogue epilogue;
     Tables tables;
+    Matrix a_scale;
+    Matrix b_sides[kMaxPanels];  // each b's scales, or its sparse blocks
+    const int* offsets;          // the end of each group, within `grouped_extent`
+    int groups, grouped_extent;
     u64 a_policy, b_policy;  // L2 eviction
     int k_blocks;
     int a_bytes;               // in each stage; less than a tile's if `a` has fewer rows
@@ -111,7 +130,9 @@ struct GemmArguments {
 
 struct BeginArguments {
     Control* control;
-    Matrix shard, staged;  // of 16-byte elements
+    Matrix shard, staged;          // of 16-byte elements
+    Matrix scales, staged_scales;  // of an FP8 shard
+    int rows_per_scale;
     u32 plan;
     int words;
 };

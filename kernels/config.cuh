@@ -3,16 +3,22 @@
 #include "arguments.cuh"
 
 enum Role { kLocal, kGather, kScatter };
+enum Form { kDense, kScaled, kBlockScaled, kSparse };  // the scaled ones are FP8
+enum Grouping { kUngrouped, kGroupsOfRows, kGroupsOfDepth };
 
 constexpr Role kRole = DG_ROLE;
+constexpr Form kForm = Form(DG_FORM);
+constexpr Grouping kGrouping = Grouping(DG_GROUPING);
+constexpr bool kHasScales = kForm == kScaled || kForm == kBlockScaled;
 constexpr Type kOutput = DG_OUTPUT;  // in a scatter, the type that is sent
 constexpr Activation kActivation = DG_ACTIVATION;
 constexpr bool kGated = kActivation == kSwiglu;  // half of a tile's columns gate the other half
 constexpr bool kKeepsPreactivations = DG_KEEPS_PREACTIVATIONS;
-constexpr bool kHasBias = DG_HAS_BIAS, kHasC = DG_HAS_C;
+constexpr bool kHasBias = DG_HAS_BIAS, kHasC = DG_HAS_C, kReportsAmax = DG_REPORTS_AMAX;
 constexpr Type kCType = DG_C_TYPE;
 
-constexpr int kTileM = DG_TILE_M, kTileN = DG_TILE_N, kTileK = 64;
+constexpr int kTileM = DG_TILE_M, kTileN = DG_TILE_N;
+constexpr int kTileK = kHasScales ? 128 : 64;  // 128 bytes
 constexpr int kOutputColumns = kGated ? kTileN / 2 : kTileN;
 constexpr int kStages = DG_STAGES;
 
@@ -27,31 +33,70 @@ constexpr int kThreads = 128 * (kConsumers + 1);
 constexpr int kProducerRegisters = DG_PRODUCER_REGISTERS;
 constexpr int kConsumerRegisters = DG_CONSUMER_REGISTERS;
 
-// A warp accumulates strips of 16 rows, and stores each in boxes of one swizzle width.
-constexpr int kStrips = kTileM / (16 * kTeamWarps);
+// Only wgmma's first operand can be sparse, so a sparse b makes it compute the transposed product.
+// A team's warpgroups then divide the tile's columns instead of its rows.
+constexpr bool kTransposed = kForm == kSparse;
+constexpr int kColumnShares = kTransposed ? kTeamWarps / 4 : 1;
+
+// A warpgroup accumulates strips of 64 rows. Each warp stores 16 of them, in boxes of one swizzle
+// width.
+constexpr int kStrips = kTileM * kColumnShares / (16 * kTeamWarps);
+constexpr int kStripColumns = kTileN / kColumnShares;
+constexpr int kStoredColumns = kOutputColumns / kColumnShares;
 constexpr int kBoxRowBytes = DG_BOX_ROW_BYTES, kBoxBytes = 16 * kBoxRowBytes;
 constexpr int kBoxColumns = kBoxRowBytes / size_of(kOutput);
-constexpr int kBoxesPerStrip = kOutputColumns / kBoxColumns;
+constexpr int kBoxesPerStrip = kStoredColumns / kBoxColumns;
 constexpr int kSlots = DG_SLOTS;  // boxes that each warp can have on their way out
 constexpr int kHeldBoxes = DG_HOLDS_TILE ? kStrips * kBoxesPerStrip : 0;
 
-using Accumulators = float[kStrips][kTileN / 2];
+using Accumulators = float[kStrips][kStripColumns / 2];
+
+// FP8 is multiplied in pieces of a strip, whose partial sums must fit in registers too.
+constexpr int kPieceColumns = DG_PIECE_COLUMNS;
+constexpr int kScaleBlock = 128, kColumnsPerScale = DG_COLUMNS_PER_SCALE;
+
+// 64 columns and 64 K of a sparse b, as distgemm/sparse.py lays them out.
+constexpr int kSparseValueBytes = 4096, kSparseBlockBytes = kSparseValueBytes + 512;
 
 // An operand's tile in one stage. K-major, it is `extent` rows of 128 bytes. Otherwise it is boxes
 // of 64 K rows, each `row_bytes` wide.
 template <int extent, bool k_major, int row_bytes>
 struct OperandLayout {
-    static constexpr int kExtent = extent, kRowBytes = row_bytes, kBytes = extent * kTileK * 2;
+    static constexpr int kExtent = extent, kRowBytes = row_bytes, kBytes = extent * 128;
     static constexpr bool kKMajor = k_major;
     static constexpr int kBoxExtent = row_bytes / 2, kBoxSpacing = kTileK * row_bytes;
 };
 
 using LayoutA = OperandLayout<kTileM, DG_A_K_MAJOR, 128>;
 using LayoutB = OperandLayout<kTileN, DG_B_K_MAJOR, DG_B_ROW_BYTES>;
+constexpr int kBytesOfB = kForm == kSparse ? kTileN / 64 * kSparseBlockBytes : LayoutB::kBytes;
 
-static_assert(kStrips * 16 * kTeamWarps == kTileM, "warps must cover the tile's rows");
-static_assert(kBoxesPerStrip * kBoxColumns == kOutputColumns, "boxes must cover its columns");
+static_assert(kStrips * 16 * kTeamWarps == kTileM * kColumnShares, "warps must cover the tile");
+static_assert(kBoxesPerStrip * kBoxColumns == kStoredColumns, "boxes must cover a strip");
+static_assert(!kTransposed || (kSplits == 1 && kStoredColumns % 64 == 0),
+              "four warps transpose 64 columns together");
+static_assert(kGrouping == kUngrouped || (kTeams == 1 && kSplits == 1 && kRole == kLocal),
+              "only the loader knows a group's tiles");
 static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <= 512, "setmaxnreg would hang");
 static_assert(kTeams == 1 || kSplits == 1, "split K needs all consumers on one tile");
 static_assert(kRole != kScatter || kSlots == kStrips * kBoxesPerStrip,
               "a sent tile is staged whole");
+
+// Where, within the tile, a strip of a team's warp's warpgroup starts; and that warp's 16 rows.
+DG_INLINE int first_row(int team_warp, int strip) {
+    return ((kTransposed ? 0 : team_warp / 4) * kStrips + strip) * 64;
+}
+
+DG_INLINE int strip_row(int team_warp, int strip) {
+    return first_row(team_warp, strip) + team_warp % 4 * 16;
+}
+
+DG_INLINE int first_column(int team_warp) {
+    return kTransposed ? team_warp / 4 * kStoredColumns : 0;
+}
+
+// Which of the tile's columns of b lies behind a strip's `column`. The gate's come before up's.
+DG_INLINE int tile_offset(int team_warp, int column) {
+    const int skipped = kGated && column >= kStoredColumns ? kOutputColumns - kStoredColumns : 0;
+    return first_column(team_warp) + skipped + column;
+}

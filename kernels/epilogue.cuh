@@ -1,19 +1,32 @@
 // From a warp's accumulators to the result: activation(alpha * product + beta * c + bias).
-// Accumulator i of a strip is at row lane / 4 + 8 * (i / 2 % 2), column 8 * (i / 4) + 2 * (lane %
-// 4) + i % 2.
+//
+//   accumulator i of a strip   its row                             its column
+//   usually                    16 * warp + across(i)               along(i)
+//   transposed                 along(i % 32)                       64 * (i / 32) + 16 * warp +
+//   across(i)
 #pragma once
 #include "activations.cuh"
 #include "boxes.cuh"
 #include "tiles.cuh"
 
+DG_INLINE int across(int i) { return lane() / 4 + 8 * (i / 2 % 2); }
+DG_INLINE int along(int i) { return 8 * (i / 4) + 2 * (lane() % 4) + i % 2; }
+
+DG_INLINE int transposed_column(int team_warp, int i) {
+    return 64 * (i / 32) + 16 * (team_warp % 4) + across(i);
+}
+
 // A tile's bias, spread over the lanes so that it can be fetched early into few registers.
 struct Bias {
-    float values[(kTileN + 31) / 32];
+    float values[(kStripColumns + 31) / 32];
 
-    DG_INLINE void fetch(const Epilogue& epilogue, const Tile& tile) {
+    DG_INLINE void fetch(const Epilogue& epilogue, const Tile& tile, int team_warp) {
 #pragma unroll
-        for (int i = 0; i < (kTileN + 31) / 32; ++i) {
-            const int offset = 32 * i + lane(), half = kGated && offset >= kOutputColumns;
+        for (int i = 0; i < (kStripColumns + 31) / 32; ++i) {
+            const int own = kTransposed ? transposed_column(team_warp, i / 2 * 32 + i % 2 * 2)
+                                        : 32 * i + lane();
+            const int offset = tile_offset(team_warp, own),
+                      half = kGated && offset >= kOutputColumns;
             const Matrix& bias = epilogue.bias[kGated ? half : tile.panel];
             const int column = tile.column + offset - half * kOutputColumns;
             values[i] = 0;
@@ -26,17 +39,31 @@ struct Bias {
 
     DG_INLINE void add_to(Accumulators& accumulators) const {
 #pragma unroll
-        for (int i = 0; i < kTileN / 2; ++i) {
+        for (int i = 0; i < kStripColumns / 2; ++i) {
             if (i / 2 % 2) continue;
-            const int source = i / 4 * 8 % 32 + lane() % 4 * 2 + i % 2;
-            const float value = __shfl_sync(kWholeWarp, values[i / 16], source);
+            const float first = kTransposed
+                                    ? values[i / 32 * 2]
+                                    : __shfl_sync(kWholeWarp, values[i / 16], along(i % 16));
+            const float second = kTransposed ? values[i / 32 * 2 + 1] : first;
 #pragma unroll
-            for (auto& strip : accumulators) strip[i] += value, strip[i + 2] += value;
+            for (auto& strip : accumulators) strip[i] += first, strip[i + 2] += second;
         }
     }
 };
 
-DG_INLINE void add_c(float (&strip)[kTileN / 2], const Epilogue& epilogue, int top,
+DG_INLINE void add_transposed_c(float (&strip)[kStripColumns / 2], const Epilogue& epilogue,
+                                int top, const Tile& tile, int team_warp) {
+    const Matrix& c = epilogue.c;
+#pragma unroll
+    for (int i = 0; i < kStripColumns / 2; ++i) {
+        const int row = top + along(i % 32);
+        const int column = tile.column + first_column(team_warp) + transposed_column(team_warp, i);
+        if (row < c.rows && column < c.columns)
+            strip[i] += epilogue.beta * load_element<kCType>(c.at(row, column));
+    }
+}
+
+DG_INLINE void add_c(float (&strip)[kStripColumns / 2], const Epilogue& epilogue, int top,
                      const Tile& tile) {
     using Pair = Vector<kCType, 2>;
     const Matrix& c = epilogue.c;
@@ -76,19 +103,27 @@ struct ResultWriter {
     const int team_warp;
     int next_slot = 0;
     bool holds_tile = false;
+    u32 largest = 0;
     Tile held_tile;
-    u32 held[kStrips][kOutputColumns / 4];
+    u32 held[kStrips][kStoredColumns / 4];
 
     template <class Stage>
     DG_INLINE void write_box(int output, const Tile& tile, int strip, int box, Stage stage) {
         if (lane() == 0) wait_stores_read<kSlots - 1>();
-        __syncwarp();
+        sync_stagers();
         stage(slots[next_slot]);
         fence_async_shared();
-        __syncwarp();
-        store_box(arguments.d[output], slots[next_slot], tile.row + strip_row(team_warp, strip),
-                  tile.column + box * kBoxColumns, tile.batch);
+        sync_stagers();
+        const Destination& destination = arguments.d[output];
+        const int rows = kGrouping == kGroupsOfRows ? tile.end : destination.matrix.rows;
+        const int top = tile.row + strip_row(team_warp, strip);
+        const int left = tile.column + first_column(team_warp) + box * kBoxColumns;
+        store_box(destination, rows, slots[next_slot], top, left,
+                  kGrouping == kGroupsOfRows ? 0 : tile.batch);
         if (lane() == 0) commit_stores();
+        if (kReportsAmax && !(kGated && output > 0))
+            largest = max(largest, largest_in_box(slots[next_slot], rows - top,
+                                                  destination.matrix.columns - left));
         next_slot = (next_slot + 1) % kSlots;
     }
 
@@ -96,7 +131,7 @@ struct ResultWriter {
         const int strip = index / kBoxesPerStrip, box = index % kBoxesPerStrip;
         if (holds_tile)
             write_box(held_tile.panel, held_tile, strip, box, [&](u8* slot) {
-                stage_pairs(slot, [&](int i) { return held[strip][box * kBoxColumns / 4 + i]; });
+                stage_pairs(slot, box, [&](int i) { return held[strip][i]; });
             });
     }
 
@@ -105,20 +140,19 @@ struct ResultWriter {
         if constexpr (kHeldBoxes > 0) {
             holds_tile = true, held_tile = tile;
 #pragma unroll
-            for (int i = 0; i < kOutputColumns / 4; ++i)
+            for (int i = 0; i < kStoredColumns / 4; ++i)
                 held[strip][i] = pack<kOutput>(value(2 * i), value(2 * i + 1));
         } else {
 #pragma unroll
             for (int box = 0; box < kBoxesPerStrip; ++box)
-                write_box(output, tile, strip, box, [&](u8* slot) {
-                    stage_box(slot, [&](int i) { return value(box * kBoxColumns / 2 + i); });
-                });
+                write_box(output, tile, strip, box, [&](u8* slot) { stage_box(slot, box, value); });
         }
     }
 
     DG_INLINE void finish() {
 #pragma unroll
         for (int index = 0; index < kHeldBoxes; ++index) write_held_box(index);
+        if constexpr (kReportsAmax) report_amax(arguments.epilogue.amax, largest);
         if (lane() == 0) wait_stores_read<0>();
     }
 
@@ -137,11 +171,13 @@ struct ResultWriter {
             auto write_to = [&](int output, auto value) {
                 write_strip(output, tile, strip, value);
             };
-            if constexpr (kHasC)
+            if constexpr (kHasC && kTransposed)
+                add_transposed_c(values, epilogue, tile.row + 64 * strip, tile, team_warp);
+            else if constexpr (kHasC)
                 add_c(values, epilogue, tile.row + strip_row(team_warp, strip), tile);
             if constexpr (kGated) {
                 auto gate = [&](int i) { return values[i]; };
-                auto up = [&](int i) { return values[kTileN / 4 + i]; };
+                auto up = [&](int i) { return values[kStripColumns / 4 + i]; };
                 if constexpr (kKeepsPreactivations) write_to(1, gate), write_to(2, up);
                 write_to(0, [&](int i) { return silu(gate(i)) * up(i); });
             } else {

@@ -6,6 +6,17 @@ constexpr u32 kWholeWarp = 0xffffffff;
 
 DG_INLINE int lane() { return threadIdx.x % 32; }
 
+// The same in all lanes, and the compiler knows it.
+DG_INLINE int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+// A whole warp raises `*amax` to the largest of its lanes' magnitudes.
+DG_INLINE void report_amax(u32* amax, u32 bits) {
+#pragma unroll
+    for (int step = 16; step > 0; step /= 2)
+        bits = max(bits, __shfl_xor_sync(kWholeWarp, bits, step));
+    if (lane() == 0 && bits > 0) atomicMax(amax, bits);
+}
+
 // Programmatic dependent launch: wait for the kernel before, then let the one after start up.
 DG_INLINE void follow_previous_kernel(bool admits_next = true) {
 #if __CUDA_ARCH__ >= 900
@@ -90,7 +101,8 @@ DG_INLINE void wait_for_flag(Control* control, const Wait& wait) {
 }
 
 // Call it after writing `parts` of the destination. Whoever completes it raises its flag.
-DG_INLINE void count_written(Control* control, const Destination& destination, u32 parts) {
+template <class Target>
+DG_INLINE void count_written(Control* control, const Target& destination, u32 parts) {
     fence_system();
     if (atomicAdd(control->word(destination.counter), parts) + parts == destination.parts) {
         fence_system();

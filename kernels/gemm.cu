@@ -1,25 +1,33 @@
 // The persistent, warp-specialised Hopper GEMM.
 //
-// Warpgroup 0 produces: warp 0 loads; in a scatter warp 1 sends, and warps 2 and 3 add what has
-// arrived. The other warpgroups consume: they multiply, and write or stage the tiles.
+// Warpgroup 0 produces: warp 0 loads; in a gather the others may push the shard; in a scatter warp
+// 1 sends, and warps 2 and 3 add what has arrived. The other warpgroups consume: they multiply, and
+// write or stage the tiles.
 #include "epilogue.cuh"
 #include "loader.cuh"
 #include "mainloop.cuh"
+#include "pusher.cuh"
 #include "sender.cuh"
+#include "split_k.cuh"
 #include "sums.cuh"
 #include "trace.cuh"
 
 DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int warp) {
     const int team = kTeams > 1 ? warp / kTeamWarps : 0, team_warp = warp % kTeamWarps;
-    const int steps = k_steps(arguments);
+    int steps = k_steps(arguments);
     const Seat seat = Seat::mine();
     ResultWriter writer{arguments, shared.boxes[warp], team_warp};
     Accumulators accumulators;
     Cursor cursor;
     cursor.skip(team * steps);
     u32 parity = 0;
-    for (int index = first_tile() + team * cluster_count(); index < arguments.tiles;
+    for (int index = first_tile() + team * cluster_count();;
          index += kTeams * cluster_count(), parity ^= 1) {
+        if constexpr (kGrouping != kUngrouped) {
+            shared.stage_filled[cursor.stage].wait(cursor.parity);
+            steps = uniform(shared.steps[cursor.stage]);
+        }
+        if (kGrouping == kUngrouped ? index >= arguments.tiles : steps == 0) break;
         if constexpr (kTeams > 1) shared.turn_granted[team].wait(parity ^ (team == 0));
         Tile tile;
         Bias bias;
@@ -27,11 +35,10 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
         auto late = [&](Tile current) {
             if (kTeams > 1 && lane() == 0) shared.turn_granted[(team + 1) % kTeams].arrive();
             tile = current;
-            if constexpr (kHasBias) bias.fetch(arguments.epilogue, tile);
+            if constexpr (kHasBias) bias.fetch(arguments.epilogue, tile, team_warp);
         };
         trace_start(team_warp == 0, index, kMultiplying);
-        multiply(accumulators, shared, cursor, steps, team_warp / 4 * kStrips * 64, seat, early,
-                 late);
+        multiply(accumulators, shared, cursor, steps, team_warp, seat, early, late);
         trace_end(team_warp == 0, index, kMultiplying, tile.row, tile.column);
         trace_start(team_warp == 0, index, kWriting);
         if constexpr (kTeams > 1) cursor.skip(steps);
@@ -64,10 +71,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClus
     distgemm_gemm(const __grid_constant__ GemmArguments arguments) {
     extern __shared__ __align__(1024) u8 shared_bytes[];
     Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
-    const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);  // known to be uniform
+    const int warp = uniform(threadIdx.x / 32);
     if (warp == 0 && elect_one()) {
         prefetch_map(arguments.a);
-        prefetch_map(arguments.b[0]);
+        if constexpr (kForm != kSparse) prefetch_map(arguments.b[0]);
     }
     if (warp == 1 && elect_one()) shared.init();
     __syncthreads();
@@ -77,7 +84,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClus
     if (warp < 4) {
         if constexpr (kConsumers > 1) shrink_registers<kProducerRegisters>();
         if (warp == 0) {
-            if (elect_one()) run_loader(arguments, shared);
+            if (kHasScales || elect_one()) run_loader(arguments, shared);
+        } else if constexpr (kRole == kGather) {
+            run_pusher(arguments.tables);
         } else if constexpr (kRole == kScatter) {
             if (warp == 1)
                 run_sender(arguments, shared);

@@ -9,7 +9,7 @@ using i64 = long long;
 
 #define DG_INLINE __device__ __forceinline__
 
-enum Type : int { kBf16, kFp16, kFp32 };
+enum Type : int { kBf16, kFp16, kFp32, kFp8 };  // only the tensor cores read the last
 
 constexpr int size_of(Type type) { return type == kFp32 ? 4 : 2; }
 
@@ -89,6 +89,9 @@ struct alignas(count* size_of(type) < 16 ? count * size_of(type) : 16) Vector {
         return vector;
     }
 };
+
+// Magnitudes order as these bits do, with NaN on top.
+DG_INLINE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7fffffff; }
 
 template <Type type>
 struct TypeTag {

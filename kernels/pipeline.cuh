@@ -1,7 +1,7 @@
 // Shared memory, and the barriers between a CTA's warps.
 //
 //   barrier            signalled by                      awaited by
-//   stage_filled       TMA                               consumers
+//   stage_filled       TMA, and the loads of scales      consumers
 //   stage_emptied      consumers of all sharing CTAs     loader
 //   turn_granted       the other team                    a ping-pong team
 //   partials_arrived   the warp's twins in other CTAs    the warp that owns a strip (split K)
@@ -17,12 +17,22 @@ constexpr int kPartialBytes = 32 * sizeof(Accumulators);
 
 struct Stage {
     alignas(1024) u8 a[LayoutA::kBytes];
-    alignas(1024) u8 b[LayoutB::kBytes];
+    alignas(1024) u8 b[kBytesOfB];
 };
 
 // Where a tile's output goes.
 struct alignas(16) Tile {
-    int row, column, panel, batch;
+    int row, column, panel;
+    union {
+        int batch;
+        int end;  // for the consumers of a group of rows: where that group ends
+    };
+};
+
+// A tile's, or if they come in blocks, one stage's.
+struct alignas(8) Scales {
+    float rows[kHasScales ? kTileM : 1];
+    float columns[kHasScales ? kTileN / kColumnsPerScale : 1];
 };
 
 struct Shared {
@@ -30,10 +40,14 @@ struct Shared {
     u8 boxes[4 * kConsumers][kSlots][kBoxBytes];
     float4 partials[kOwnedWarps * (kSplits - 1) * kPartialBytes / 16 + 1];  // never empty
     Tile tiles[kStages];  // arrives with the tile's last stage
+    int steps[kStages];   // with groups: arrives with a tile's first stage, or is 0 after the last
+    Scales scales[kForm == kBlockScaled ? kStages : 1];
     Barrier stage_filled[kStages], stage_emptied[kStages];
     Barrier turn_granted[kTeams], tile_staged[kTeams], tile_sent[kTeams];
     Barrier partials_arrived[kTeamWarps], partials_read[kTeamWarps];
     volatile u32 all_sent;
+
+    DG_INLINE Scales& scales_of(u32 stage) { return scales[kForm == kBlockScaled ? stage : 0]; }
 
     DG_INLINE void init() {
         for (Barrier& barrier : stage_filled) barrier.init(1);

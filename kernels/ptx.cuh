@@ -63,6 +63,11 @@ struct Barrier {
                      : "memory");
     }
 
+    // Keeps the current phase open until this thread's `load_word_async`s have landed.
+    DG_INLINE void await_words() {
+        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    }
+
     // Returns once the phase of that parity is complete. On a new barrier, parity 1 is.
     DG_INLINE void wait(u32 parity) const {
         asm volatile(
@@ -115,6 +120,29 @@ DG_INLINE void tma_load(u32 target, const TensorMap& map, Coordinates at, Barrie
 #undef DG_OPERANDS
 }
 
+// The same for contiguous bytes.
+template <bool multicast>
+DG_INLINE void bulk_load(u32 target, const u8* source, u32 bytes, Barrier& arrived, u64 policy,
+                         u16 ctas) {
+#define DG_LOAD "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define DG_OPERANDS \
+    "r"(target), "l"(source), "r"(bytes), "r"(arrived.address()), "l"(policy), "h"(ctas)
+    if constexpr (multicast)
+        asm volatile(
+            DG_LOAD ".multicast::cluster.L2::cache_hint [%0], [%1], %2, [%3], %5, %4;" ::DG_OPERANDS
+            : "memory");
+    else
+        asm volatile(DG_LOAD ".L2::cache_hint [%0], [%1], %2, [%3], %4;" ::DG_OPERANDS : "memory");
+#undef DG_LOAD
+#undef DG_OPERANDS
+}
+
+DG_INLINE void load_word_async(void* target, const u8* source) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)),
+                 "l"(source)
+                 : "memory");
+}
+
 DG_INLINE void tma_prefetch(const TensorMap& map, Coordinates at) {
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
                  "r"(at.inner), "r"(at.outer), "r"(at.batch)
@@ -139,10 +167,22 @@ DG_INLINE void wait_stores_read() {
 
 DG_INLINE void wait_stores_landed() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
+template <bool transposed>
 DG_INLINE void store_matrices(u32 target, const u32 (&words)[4]) {
-    asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(target),
-                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                 : "memory");
+#define DG_STORE(mode)                                                      \
+    asm volatile("stmatrix.sync.aligned.x4.m8n8" mode                       \
+                 ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(target),       \
+                 "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) \
+                 : "memory")
+    if constexpr (transposed)
+        DG_STORE(".trans");
+    else
+        DG_STORE("");
+#undef DG_STORE
+}
+
+DG_INLINE void sync_warpgroup() {
+    asm volatile("bar.sync %0, 128;" ::"r"(1 + threadIdx.x / 128) : "memory");
 }
 
 // Writes four floats into another CTA and counts their bytes on its barrier.

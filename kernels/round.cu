@@ -43,14 +43,27 @@ DG_INLINE void stage_shard(const Matrix& shard, const Matrix& staged, u32 block,
     }
 }
 
+DG_INLINE void stage_scales(const BeginArguments& arguments, u32 block, u32 blocks) {
+    const Matrix& staged = arguments.staged_scales;
+    const u32 count = u32(staged.rows) * staged.columns;
+    for (u32 index = block * blockDim.x + threadIdx.x; index < count;
+         index += blocks * blockDim.x) {
+        const int row = index / staged.columns, column = index % staged.columns;
+        store_element<kFp32>(staged.at(row, column), load_element<kFp32>(arguments.scales.at(
+                                                         row / arguments.rows_per_scale, column)));
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(DG_THREADS)
     distgemm_begin(const __grid_constant__ BeginArguments arguments) {
     // A late peer may need a kernel of this rank's, so the GEMM must not take the SMs before it.
     follow_previous_kernel(blockIdx.x != 0);
-    if (blockIdx.x == 0)
+    if (blockIdx.x == 0) {
         meet_peers(arguments.control, arguments.plan, arguments.words);
-    else
+    } else {
         stage_shard(arguments.shard, arguments.staged, blockIdx.x - 1, gridDim.x - 1);
+        stage_scales(arguments, gridDim.x - 1 - blockIdx.x, gridDim.x - 1);
+    }
 }
 
 DG_INLINE void wait_for_flags(const WaitArguments& flags) {

@@ -13,10 +13,8 @@ DG_INLINE void hand_to_sender(Accumulators& accumulators, Shared& shared, int te
     if (owned) {
 #pragma unroll
         for (int slot = 0; slot < kSlots; ++slot)
-            stage_box(shared.boxes[team * kTeamWarps + team_warp][slot], [&](int i) {
-                return accumulators[slot / kBoxesPerStrip]
-                                   [slot % kBoxesPerStrip * kBoxColumns / 2 + i];
-            });
+            stage_box(shared.boxes[team * kTeamWarps + team_warp][slot], slot % kBoxesPerStrip,
+                      [&](int i) { return accumulators[slot / kBoxesPerStrip][i]; });
         fence_async_shared();
     }
     __syncwarp();
@@ -29,9 +27,10 @@ DG_INLINE void send_tile(const Destination& destination, const Shared& shared,
     for (int warp = seat.split; warp < kTeamWarps; warp += kSplits)
 #pragma unroll 1
         for (int slot = 0; slot < kSlots; ++slot)
-            store_box(destination, shared.boxes[team * kTeamWarps + warp][slot],
+            store_box(destination, destination.matrix.rows,
+                      shared.boxes[team * kTeamWarps + warp][slot],
                       tile.row + strip_row(warp, slot / kBoxesPerStrip),
-                      tile.column + slot % kBoxesPerStrip * kBoxColumns, 0);
+                      tile.column + first_column(warp) + slot % kBoxesPerStrip * kBoxColumns, 0);
 }
 
 DG_INLINE void run_sender(const GemmArguments& arguments, Shared& shared) {

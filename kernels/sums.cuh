@@ -6,10 +6,11 @@
 
 constexpr int kVectorsPerLane = 4;  // in flight for each source
 
-// Applies the epilogue to neighbouring totals and stores the first `valid` of them.
+// Applies the epilogue to neighbouring totals and stores the first `valid` of them. If there is an
+// amax to report, it raises `largest`.
 template <int count>
 DG_INLINE void write_totals(float (&totals)[count], const Epilogue& epilogue, const Matrix& result,
-                            int row, int column, int valid) {
+                            int row, int column, int valid, u32& largest) {
     auto add = [&](const Matrix& term, float scale) {
         if (!term.data) return;
         with_type(term.type, [&](auto tag) {
@@ -30,6 +31,12 @@ DG_INLINE void write_totals(float (&totals)[count], const Epilogue& epilogue, co
     with_type(result.type, [&](auto tag) {
         using Stored = Vector<tag.value, count>;
         u8* first = result.at(row, column);
+        if (epilogue.amax) {
+            const Stored rounded = Stored::rounded(totals);
+#pragma unroll
+            for (int i = 0; i < count; ++i)
+                if (i < valid) largest = max(largest, magnitude_bits(rounded.get(i)));
+        }
         if (valid >= count && result.column_stride == size_of(tag.value) &&
             u64(first) % alignof(Stored) == 0) {
             *reinterpret_cast<Stored*>(first) = Stored::rounded(totals);
@@ -49,6 +56,7 @@ DG_INLINE void add_piece(const Destination* destinations, const Sum& sum, int pi
     using Sent = Vector<wire, kCount>;
     const u32 vectors = u32(sum.rows) * sum.vectors_per_row;
     const u32 end = min(vectors, u32(piece + 1) * sum.piece_vectors);
+    u32 largest = 0;
 #pragma unroll 1
     for (u32 first = u32(piece) * sum.piece_vectors + lane(); first < end;
          first += 32 * kVectorsPerLane) {
@@ -81,9 +89,10 @@ DG_INLINE void add_piece(const Destination* destinations, const Sum& sum, int pi
             const int column = index % sum.vectors_per_row * kCount;
             if (index < end && column < sum.columns)
                 write_totals(totals[v], epilogue, result, sum.row + row, sum.column + column,
-                             sum.columns - column);
+                             sum.columns - column, largest);
         }
     }
+    if (epilogue.amax) report_amax(epilogue.amax, largest);
 }
 
 // The first sum from `start` on with pieces left, looking at 32 at a time.
@@ -111,7 +120,7 @@ DG_INLINE void work_on_sums(const Tables& tables, const Epilogue& epilogue, cons
         while (!(leaving = __any_sync(kWholeWarp, leave()))) {
             u32 piece = 0;
             if (lane() == 0) piece = atomicAdd(tables.control->word(sum.claimed), 1);
-            piece = __shfl_sync(kWholeWarp, piece, 0);
+            piece = uniform(piece);
             if (piece >= sum.pieces) break;
             add_piece<wire>(tables.destinations, sum, piece, epilogue, result);
             ++added;

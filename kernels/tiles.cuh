@@ -11,8 +11,8 @@ DG_INLINE int k_steps(const GemmArguments& arguments) {
 
 // A local GEMM sweeps narrow bands back and forth, so that the tiles in flight form a near-square
 // and share their operands in L2.
-DG_INLINE Tile banded_tile(const GemmArguments& arguments, u32 index, Seat seat) {
-    const u32 rows = arguments.tile_rows, columns = arguments.tile_columns;
+DG_INLINE Tile banded_tile(const GemmArguments& arguments, u32 rows, u32 index, Seat seat) {
+    const u32 columns = arguments.tile_columns;
     const u32 batch = index / (rows * columns), place = index % (rows * columns);
     const u32 band = place / (arguments.band * columns), step = place % (arguments.band * columns);
     const u32 height = min(arguments.band, rows - band * arguments.band);
@@ -36,8 +36,58 @@ DG_INLINE ListedTile listed_tile(const GemmArguments& arguments, int index, Seat
     return arguments.tables.tiles[index * kSharers + seat.rank() % kSharers];
 }
 
-DG_INLINE Tile find_tile(const GemmArguments& arguments, int index, Seat seat) {
-    if constexpr (kRole == kLocal) return banded_tile(arguments, index, seat);
-    const ListedTile listed = listed_tile(arguments, index, seat);
-    return {listed.row, listed.column, listed.panel, 0};
-}
+// The loader's way through its tiles. With groups, it reads their offsets as it comes to them.
+struct TileWalk {
+    const GemmArguments& arguments;
+    Tile tile;
+    int group = -1, start = 0, end = 0;  // of the group's rows or K
+    int next_group_index = 0;            // of its first tile
+
+    DG_INLINE int tile_rows() const {
+        constexpr int kHeight = kTileM * kClusterM;
+        return kGrouping == kGroupsOfRows ? (end - start + kHeight - 1) / kHeight
+                                          : arguments.tile_rows;
+    }
+
+    // Rows beyond the last offset form one more group, whose product is zero.
+    DG_INLINE bool is_padding() const {
+        return kGrouping == kGroupsOfRows && group == arguments.groups;
+    }
+
+    DG_INLINE int steps() const {
+        if constexpr (kGrouping == kGroupsOfDepth)
+            return max(1, (end - start + kTileK - 1) / kTileK);
+        return is_padding() ? 1 : k_steps(arguments);
+    }
+
+    // Returns false if there is no such tile. `index` never decreases.
+    DG_INLINE bool reach(int index, Seat seat) {
+        if constexpr (kGrouping != kUngrouped) return reach_in_groups(index, seat);
+        if (index >= arguments.tiles) return false;
+        if constexpr (kRole == kLocal) {
+            tile = banded_tile(arguments, arguments.tile_rows, index, seat);
+        } else {
+            const ListedTile listed = listed_tile(arguments, index, seat);
+            tile = {listed.row, listed.column, listed.panel, 0};
+        }
+        return true;
+    }
+
+    DG_INLINE bool reach_in_groups(int index, Seat seat) {
+        while (index >= next_group_index) {
+            if (++group >= arguments.groups + (kGrouping == kGroupsOfRows)) return false;
+            start = end, end = arguments.grouped_extent;
+            if (!is_padding()) end = min(max(arguments.offsets[group], start), end);
+            next_group_index += tile_rows() * arguments.tile_columns;
+        }
+        const int within = index - next_group_index + tile_rows() * arguments.tile_columns;
+        tile = banded_tile(arguments, tile_rows(), within, seat);
+        tile.batch = is_padding() ? 0 : group;
+        if constexpr (kGrouping == kGroupsOfRows) tile.row += start;
+        return true;
+    }
+
+    DG_INLINE Tile tile_for_consumers() const {
+        return {tile.row, tile.column, tile.panel, kGrouping == kGroupsOfRows ? end : tile.batch};
+    }
+};

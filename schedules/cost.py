@@ -30,6 +30,7 @@ class Link(NamedTuple):
 NVLINK = Link.nominal(370e9, 5e-6)
 
 _FLAG_SHARE = 0.4  # of a copy's latency
+_PUSH_DELAY = 2  # launches: claiming, loading and fencing a piece
 
 
 class Machine(NamedTuple):
@@ -83,6 +84,16 @@ class _Wire:
             + elements * self._machine.element_size / link.bandwidth
             + overhead
         )
+        self._record(batch)
+
+    def push(self, chunk: Chunk, ready: float, most_bandwidth: float) -> None:
+        slowest = (
+            max(self.free, ready) + chunk.box.area * self._machine.element_size / most_bandwidth
+        )
+        self.free = max(slowest, self.store(chunk.box.area, ready, ends_chunk=True))
+        self._record([chunk])
+
+    def _record(self, batch: list[Chunk]) -> None:
         for chunk in batch:
             index = bisect.bisect(self._steps, chunk.step)
             self._steps.insert(index, chunk.step)
@@ -98,13 +109,19 @@ def _crossing(program: Program, machine: Machine) -> float:
     return machine.launch * (3 if program.overlaps else 1)
 
 
-def _start(program: Program, machine: Machine) -> tuple[float, _Wire]:
-    """When the shard is staged and the ranks have met; and the link, with a gather's copies."""
+def _start(program: Program, machine: Machine, pushing: float = 0) -> tuple[float, _Wire]:
+    """When the shard is staged and the ranks have met; and the link, with a gather's copies.
+
+    `pushing` is how many bytes a second the kernel could push.
+    """
     staged = program.staged.box.area * machine.element_size if program.staged else 0
     start, wire = machine.launch + 2 * staged / machine.memory_bandwidth, _Wire(machine)
     if program.staged:
         for batch in program.batches(sorted(program.arrivals, key=lambda chunk: chunk.step)):
-            wire.copy(batch, start + _crossing(program, machine))
+            if program.pushed and pushing:
+                wire.push(*batch, start + _PUSH_DELAY * machine.launch, pushing)
+            else:
+                wire.copy(batch, start + _crossing(program, machine))
     return start, wire
 
 
@@ -137,14 +154,14 @@ def predict_fused(program: Program, machine: Machine, engine: Engine) -> float:
     seconds, computing = play(program, machine, engine)
     # A kernel that waits has power to spare, so it is slowed down less.
     slowed = (engine.slowdown - 1) * computing * (computing / seconds) ** 2
-    return (
-        seconds + slowed + machine.launch + (_crossing(program, machine) if program.staged else 0)
-    )
+    joins = program.staged is not None and not program.pushed
+    return seconds + slowed + machine.launch + joins * _crossing(program, machine)
 
 
 def _play_gather(program: Program, machine: Machine, engine: Engine) -> tuple[float, float]:
     """When it ends, and for how long the busiest worker computes."""
-    start, wire = _start(program, machine)
+    busy = min(1, -(-program.problem.whole.rows // engine.height) * engine.repeats / engine.workers)
+    start, wire = _start(program, machine, busy * engine.background_bandwidth / 2)
     depth = program.problem.whole.columns
     free, tiles = [start if program.overlaps else wire.free] * engine.workers, 0
     for group in lay_tiles(program, engine.height, depth):

@@ -145,7 +145,7 @@ class Chunk(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """A copy engine moves part of the staged shard to each chunk of `writes`."""
+    """A copy engine, or the kernel, moves part of the staged shard to each chunk of `writes`."""
 
     box: Box
     reads: tuple[Chunk, ...]
@@ -194,6 +194,7 @@ class Program:
     elements: int  # of shared memory
     flag_steps: frozenset[int] | None = None  # if given, copies' flags wait for the next of these
     overlaps: bool = True  # otherwise nothing is gained by running actions side by side
+    pushed: bool = False  # a fused kernel does the copies itself
 
     @property
     def departures(self) -> list[Chunk]:
@@ -232,6 +233,7 @@ class Builder:
         self._elements = [0 for _ in self.ranks]
         self._staged: dict[int, Chunk] = {}
         self.flag_steps: frozenset[int] | None = None
+        self.pushed = False
 
     def buffer(self, rank: int, box: Box, layers: int = 1) -> Buffer:
         buffer = Buffer(rank, self._elements[rank], box, layers)
@@ -271,6 +273,7 @@ class Builder:
                 self._elements[rank],
                 self.flag_steps,
                 overlaps,
+                self.pushed,
             )
             for rank in self.ranks
         )
@@ -283,6 +286,7 @@ class Chunking(NamedTuple):
     turns: range | None = None  # the turns whose shards are cut into slabs, if not all
     batch: int = 1  # copies between flags; a small copy is no slower than its flag
     joined: bool = False  # the later half of the shards is multiplied as one
+    pushed: bool = False  # by the fused kernel's spare warps, instead of by copy engines
 
     def __str__(self) -> str:
         words = ["whole blocks" if self.slabs == 1 else f"{self.slabs} slabs"]
@@ -292,4 +296,6 @@ class Chunking(NamedTuple):
             words.append(f"flagged in batches of {self.batch}")
         if self.joined:
             words.append("the later half joined")
+        if self.pushed:
+            words.append("pushed by the kernel")
         return ", ".join(words)

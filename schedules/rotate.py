@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from .program import Builder, Chunk, Chunking, Copy, Problem, Product, Program
 
 _K_GRAIN = 256
+_MOST_PUSHED = 1 << 24  # elements in a shard; beyond, a copy engine's set-up no longer counts
 
 
 def send_shards(
@@ -31,6 +32,7 @@ def send_shards(
     position = cut[0] - 1 if cut else 0
     slabs = problem.slabs(chunking.slabs, _K_GRAIN)
     steps[position:position] = [(turn, slab) for slab in slabs for turn in cut]
+    builder.pushed = chunking.pushed
     if chunking.batch > 1:
         builder.flag_steps = frozenset(
             range(first_step, first_step + len(steps))[:: -chunking.batch]
@@ -83,4 +85,14 @@ def chunkings(problem: Problem) -> Iterator[Chunking]:
         found = [Chunking(joined=True), Chunking(4, first, joined=True), *found]
         found += [Chunking(slabs, turns) for slabs in (2, 4) for turns in (first, last)]
         found += [Chunking(slabs, batch=hops) for slabs in (2, 4)]
+        if max(problem.sizes) * problem.breadth <= _MOST_PUSHED:
+            cuts = [
+                Chunking(joined=True),
+                Chunking(),
+                Chunking(2),
+                Chunking(4),
+                Chunking(4, first),
+                Chunking(4, last),
+            ]
+            found += [cut._replace(pushed=True) for cut in cuts]
     yield from dict.fromkeys(found)

@@ -11,7 +11,11 @@ def _touched(start: int, stop: int, tile: int) -> range:
 
 
 def lay_tiles(program: Program, height: int, width: int) -> list[TileGroup]:
-    """A group for each product, in order. A tile belongs to the last product that it overlaps."""
+    """A group for each product, in order.
+
+    A tile that reads chunks belongs to the last product that it overlaps, so that it waits least.
+    One that writes them belongs to the first, so that none leaves late.
+    """
     products = [action for action in program.actions if isinstance(action, Product)]
     chunks: TileGroup = {}
     owners: dict[tuple[int, int], int] = {}
@@ -21,7 +25,8 @@ def lay_tiles(program: Program, height: int, width: int) -> list[TileGroup]:
             for row in _touched(box.top, box.bottom, height):
                 for column in _touched(box.left, box.right, width):
                     chunks.setdefault((row, column), []).append(chunk)
-                    owners[row, column] = index
+                    if product.reads or (row, column) not in owners:
+                        owners[row, column] = index
     groups: list[TileGroup] = [{} for _ in products]
     for place, index in owners.items():
         groups[index][place] = chunks[place]

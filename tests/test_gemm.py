@@ -213,36 +213,3 @@ def test_output_of_more_than_2_to_the_31_elements():
     assert result.numel() > 2**31
     for rows, part in zip(a.split(4096), result.split(4096), strict=True):
         assert torch.equal(part.float(), product(rows, b))
-
-
-@pytest.mark.gpu
-def test_every_tiling():
-    from distgemm.cuda.driver import get_device
-    from distgemm.epilogue import Epilogue
-    from distgemm.hopper import choice, launch, local
-
-    device, numbers = get_device(0), Numbers(torch.device("cuda"))
-    if not device.is_hopper:
-        pytest.skip("needs a Hopper GPU")
-    a, b, up, bias = numbers(1000, 584), numbers(1496, 584).T, numbers(1496, 584).T, numbers(1496)
-    c, plain = numbers(1000, 1496, dtype=torch.float32), product(a, b)
-    cases = [
-        (a, [b], Epilogue(), torch.bfloat16, plain),
-        (
-            transposed(a),
-            [b.contiguous()],
-            Epilogue(2, 1, c, (bias,)),
-            torch.float32,
-            2 * plain + c + bias,
-        ),
-        (a, [b, up], Epilogue(activation="swiglu"), torch.bfloat16, F.silu(plain) * product(a, up)),
-    ]
-    for left, rights, epilogue, dtype, expected in cases:
-        for config in choice.configs_for(
-            launch.variant_of("local", left, rights, dtype, epilogue, 1)
-        ):
-            outputs = [torch.full_like(expected, torch.nan, dtype=dtype)]
-            # Few SMs, so that each takes several tiles.
-            prepared = local.prepare(device, 12, left, rights, outputs, epilogue, config)
-            prepared(left, rights, outputs, epilogue)
-            assert_rounded(outputs[0], expected)

@@ -145,7 +145,8 @@ def test_each_tile_is_laid_once_with_its_chunks(collective, name, axis, sizes, h
             for place, laid in group.items():
                 tile = tiles[place]
                 assert laid == [chunk for chunk in chunks if (chunk.box & tile).area]
-                assert index == max(i for i, p in enumerate(products) if (p.box & tile).area)
+                overlapped = [i for i, p in enumerate(products) if (p.box & tile).area]
+                assert index == overlapped[-1 if collective == "gather" else 0]
 
 
 @pytest.mark.parametrize(

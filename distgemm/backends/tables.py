@@ -15,6 +15,10 @@ from ..schedules.program import Box, Chunk, Sum
 from ..schedules.tiles import lay_tiles
 from ..transport.mapped import MappedRound
 
+# As in kernels/pusher.cuh.
+_PUSHING_WARPS, _VECTORS_PER_PASS = 3, 128
+_MOST_PASSES = 4
+
 
 class Tables:
     def __init__(self, round: MappedRound, config: KernelConfig, sms: int) -> None:
@@ -25,6 +29,8 @@ class Tables:
         self._routes: list[int] = []
         self._destinations: list[arguments.Destination] = []
         self._sums: list[arguments.Sum] = []
+        self._pushes: list[arguments.Push] = []
+        self._pushed_pieces = self._claimed_pushes = 0
         self.words = len(round.program.arrivals)  # flags first, then counters
         self.pieces = 0  # of the largest sum
         self._backwards = True
@@ -52,14 +58,20 @@ class Tables:
                     for n, m in seats:
                         yield row, column, m, n
 
-    def lay_gather(self, extents: Sequence[int], gathers_b: bool) -> None:
-        """`extents` are the rows of `a` if `b` is gathered, and otherwise each panel's columns."""
+    def lay_gather(self, extents: Sequence[int], gathers_b: bool, lead_bytes: int) -> None:
+        """`extents` are the rows of `a` if `b` is gathered, and otherwise each panel's columns.
+
+        Each gathered row has `lead_bytes` of scales before its values.
+        """
         config, program = self._config, self._round.program
         tiling, (height, width) = config.tiling, cluster_tile(config)
         along, across = (width, height) if gathers_b else (height, width)
         fixed = [(panel, at) for panel, n in enumerate(extents) for at in range(0, n, across)]
         for group in lay_tiles(program, along, program.problem.whole.columns):
-            gated = [(row * along, self._add_waits(chunks)) for (row, _), chunks in group.items()]
+            gated = [
+                (row * along, self._add_waits(chunks, lead_bytes // 2))
+                for (row, _), chunks in group.items()
+            ]
             if not gated:
                 continue
             places = range(len(gated)), range(len(fixed))
@@ -71,19 +83,51 @@ class Tables:
                 top, left = top + m * tiling.tile_m, left + n * config.output_columns
                 self._tiles.append((top, left, panel, *waits))
 
-    def _add_waits(self, chunks: list[Chunk]) -> tuple[int, int, int]:
-        """K starts where the first chunk does, and wraps round."""
-        blocks = -(-self._round.program.problem.whole.columns // TILE_K)
-        origin = -(-chunks[0].box.left // TILE_K) % blocks
+    def _add_waits(self, chunks: list[Chunk], lead: int) -> tuple[int, int, int]:
+        """K starts where the first chunk does, and wraps round. Scales count as its first block."""
+
+        def blocks_before(column: int) -> int:
+            return max(0, -(-(column - lead) // TILE_K))
+
+        blocks = max(1, blocks_before(self._round.program.problem.whole.columns))
+        origin = blocks_before(chunks[0].box.left) % blocks
         waits = []
         for chunk in chunks:
             if chunk.flag is not None:
-                needed = range(chunk.box.left // TILE_K, -(-chunk.box.right // TILE_K))
+                needed = range(
+                    max(0, chunk.box.left - lead) // TILE_K, blocks_before(chunk.box.right)
+                )
                 position = 0 if origin in needed else (needed.start - origin) % blocks
                 waits.append((chunk.flag, chunk.sender, position))
         self._waits += sorted(waits, key=lambda wait: wait[2])
         in_order = any(position for _, _, position in waits)
         return origin if in_order else -1, len(self._waits) - len(waits), len(waits)
+
+    def lay_pushes(self) -> None:
+        copies = self._round.program.copies
+        vectors = sum(chunk.box.area for chunk in copies) * self._round.dtype.itemsize // 16
+        # Every piece costs a fence, but all spare warps should have one.
+        warps = (
+            _PUSHING_WARPS
+            * min(self._clusters, self.cluster_tiles)
+            * self._config.tiling.cluster_size
+        )
+        passes = min(_MOST_PASSES, max(1, vectors // (warps * _VECTORS_PER_PASS)))
+        self._claimed_pushes = self._new_word()
+        for chunk in copies:
+            counter, pushes = (
+                self._new_word(),
+                self._round.pushes_of(chunk, passes * _VECTORS_PER_PASS),
+            )
+            for push in pushes:
+                push.first_piece, push.pieces = (
+                    self._pushed_pieces,
+                    -(-push.vectors // push.piece_vectors),
+                )
+                self._pushed_pieces += push.pieces
+            for push in pushes:
+                push.counter, push.parts = counter, self._pushed_pieces - pushes[0].first_piece
+            self._pushes += pushes
 
     def lay_reduction(self) -> None:
         config, program = self._config, self._round.program
@@ -145,13 +189,17 @@ class Tables:
         parts = {
             "destinations": b"".join(map(bytes, self._destinations)),
             "sums": b"".join(map(bytes, self._sums)),
+            "pushes": b"".join(map(bytes, self._pushes)),
             "tiles": np.array(self._tiles, np.int32).tobytes(),
             "waits": np.array(self._waits, np.int32).tobytes(),
             "routes": np.array(self._routes, np.int32).tobytes(),
         }
         address = self._round.upload(b"".join(parts.values()))
         tables = arguments.Tables(
-            control=self._round.transport.window.base, sum_count=len(self._sums)
+            control=self._round.transport.window.base,
+            sum_count=len(self._sums),
+            pushed_pieces=self._pushed_pieces,
+            claimed_pushes=self._claimed_pushes,
         )
         for name, content in parts.items():
             setattr(tables, name, address)

@@ -6,6 +6,7 @@ The peers are the rank's mirror image. docs/performance.md says what each rig ca
 import collections
 import contextlib
 import copy
+import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ import torch
 from cuda.bindings import driver as cu
 
 from ..agreement import Agreement
+from ..cuda.arguments import Push
 from ..cuda.driver import Device, check, get_device
 from ..cuda.streams import get_streams, new_event
 from ..group import Group
@@ -152,6 +154,14 @@ class Paced(RigTransport):
         seconds = compare(ballast, self.device, Effort(4, 1, rounds=3))["copy"].seconds
         self._scale = self._BALLAST_BYTES / seconds / NVLINK.bandwidth
 
+    def ballast_for(self, push: Push) -> Push:
+        """Stores to host memory, of as many bytes as a copy's ballast would have."""
+        ballast = Push.from_buffer_copy(push)
+        ballast.target = self._source.data_ptr()
+        ballast.vectors = ballast.vectors_per_row = math.ceil(push.vectors * self._scale)
+        ballast.piece_vectors = 8 * math.ceil(push.piece_vectors * self._scale / 8)
+        return ballast
+
     def take_as_long_as(self, size: int, stream: int) -> None:
         size = max(16, round(size * self._scale / 16) * 16)
         for start in range(0, size, self._BALLAST_BYTES):
@@ -167,6 +177,12 @@ class _PacedRound(RigRound):
 
     def carry(self, source: int, source_pitch: int, chunk: Chunk, stream: int) -> None:
         self.transport.take_as_long_as(chunk.box.area * self.dtype.itemsize, stream)
+
+    def pushes_of(self, chunk: Chunk, piece_vectors: int) -> list[Push]:
+        """The kernel does all of the real work, onto the shard itself, and the ballast's too."""
+        (push,) = super().pushes_of(chunk, piece_vectors)
+        push.flag = self.transport.flag_of(self.mirror[chunk.step])
+        return [self.transport.ballast_for(push), push]
 
 
 class Scaled(RigTransport):
@@ -207,13 +223,12 @@ class _ScaledRound(RigRound):
         self._inbox = _pinned(size).copy_(transport.memory[:size])
         transport.memory[DATA_OFFSET:size].fill_(0xFF)  # NaN, until the chunk has really come
         self._receiving = False
-        self._stored = program.departures[len(program.copies) :]
+        self._stored = program.departures[0 if program.pushed else len(program.copies) :]
 
     @property
     def _kernel_sends(self) -> bool:
-        return self.program.problem.collective != "gather" and bool(
-            self.finish_arguments.tables.control
-        )
+        stores = self.program.pushed or self.program.problem.collective != "gather"
+        return stores and bool(self.finish_arguments.tables.control)
 
     def _start_receiving(self, after: int) -> None:
         self.transport.streams.follow(self.transport.incoming, after)

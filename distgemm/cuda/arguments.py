@@ -8,6 +8,7 @@ MAX_PANELS = 3
 MAX_OUTPUTS = 4
 
 TYPES = ("bfloat16", "float16", "float32")
+FP8_TYPE = len(TYPES)
 ACTIVATIONS = (None, "relu", "gelu", "silu", "swiglu")
 
 _Pointer = c_uint64
@@ -37,6 +38,7 @@ class Epilogue(ctypes.Structure):
     _fields_ = [
         ("c", Matrix),
         ("bias", Matrix * MAX_PANELS),
+        ("amax", _Pointer),
         *_all(c_float, "alpha beta"),
         ("activation", c_int),
     ]
@@ -71,6 +73,14 @@ class Sum(ctypes.Structure):
     ]
 
 
+class Push(ctypes.Structure):
+    _fields_ = [
+        *_all(_Pointer, "source target flag"),
+        *_all(c_uint32, "pitch vectors_per_row vectors piece_vectors first_piece pieces parts"),
+        ("counter", c_int),
+    ]
+
+
 class Control(ctypes.Structure):
     _fields_ = [
         *_all(c_uint32, "poisoned round plan busy blocks_done"),
@@ -84,8 +94,10 @@ class Control(ctypes.Structure):
 
 class Tables(ctypes.Structure):
     _fields_ = [
-        *_all(_Pointer, "control tiles waits routes destinations sums"),
+        *_all(_Pointer, "control tiles waits routes destinations sums pushes"),
         ("sum_count", c_int),
+        ("pushed_pieces", c_uint32),
+        ("claimed_pushes", c_int),
     ]
 
 
@@ -97,6 +109,10 @@ class GemmArguments(ctypes.Structure):
             ("d", Destination * MAX_PANELS),
             ("epilogue", Epilogue),
             ("tables", Tables),
+            ("a_scale", Matrix),
+            ("b_sides", Matrix * MAX_PANELS),
+            ("offsets", _Pointer),
+            *_all(c_int, "groups grouped_extent"),
             *_all(c_uint64, "a_policy b_policy"),
             *_all(c_int, "k_blocks a_bytes a_batched b_batched tiles tile_rows tile_columns"),
             ("panel_ends", c_int * MAX_PANELS),
@@ -108,7 +124,8 @@ class GemmArguments(ctypes.Structure):
 class BeginArguments(ctypes.Structure):
     _fields_ = [
         ("control", _Pointer),
-        *_all(Matrix, "shard staged"),
+        *_all(Matrix, "shard staged scales staged_scales"),
+        ("rows_per_scale", c_int),
         ("plan", c_uint32),
         ("words", c_int),
     ]

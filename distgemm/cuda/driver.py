@@ -54,6 +54,11 @@ class Device:
         finally:
             check(cu.cuCtxPopCurrent())
 
+    def sms_in_context(self) -> int:
+        """A green context has only some."""
+        kind = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+        return int(check(cu.cuCtxGetDevResource(check(cu.cuCtxGetCurrent()), kind)).sm.smCount)
+
     def stream(self) -> int:
         """Torch's current stream, without the cost of a Stream object."""
         return torch._C._cuda_getCurrentRawStream(self.index)

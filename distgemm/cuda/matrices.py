@@ -7,14 +7,17 @@ import torch
 from cuda.bindings import driver as cu
 
 from ..dtypes import name_of
+from ..encoding import Encoding
 from ..epilogue import Epilogue
 from . import arguments
 from .driver import check
 
 _MAP_TYPES = {
+    1: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
     4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
 }
+_ELEMENT_SIZES = (2, 2, 4, 1)  # by a Matrix's type
 _SWIZZLES = {
     32: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_32B,
     64: cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_64B,
@@ -38,7 +41,7 @@ def describe(tensor: torch.Tensor) -> arguments.Matrix:
         batch_stride * size,
         rows,
         columns,
-        arguments.TYPES.index(name_of(tensor.dtype)),
+        arguments.FP8_TYPE if size == 1 else arguments.TYPES.index(name_of(tensor.dtype)),
     )
 
 
@@ -74,7 +77,7 @@ class TensorMap:
         reads_ahead: bool = True,
     ) -> None:
         """With `reads_ahead`, L2 fetches the next K block along with each one."""
-        size = 4 if arguments.TYPES[matrix.type] == "float32" else 2
+        size = _ELEMENT_SIZES[matrix.type]
         # The stride of an extent of one is never used, but has to be legal.
         row_stride = matrix.row_stride if matrix.rows > 1 else -(-matrix.columns * size // 16) * 16
         batch_stride = matrix.batch_stride if batches > 1 else row_stride
@@ -118,8 +121,33 @@ class EpilogueArgument:
     def update(self, epilogue: Epilogue) -> None:
         field = self._field
         field.alpha = epilogue.alpha
+        if epilogue.amax is not None:
+            field.amax = epilogue.amax.data_ptr()
         if epilogue.c is not None:
             field.beta, field.c.data = epilogue.beta, epilogue.c.data_ptr()
         for index, bias in enumerate(epilogue.biases):
             if bias is not None:
                 field.bias[index].data = bias.data_ptr()
+
+
+class EncodingArgument:
+    """The same for what the GEMM kernel needs of an encoding."""
+
+    def __init__(self, fields: arguments.GemmArguments, example: Encoding) -> None:
+        self._fields = fields
+        if example.a_scale is not None:
+            fields.a_scale = describe(example.a_scale)
+        sides = [*example.b_scales, *(blocks[..., 0] for blocks in example.compressed)]
+        for index, side in enumerate(sides):
+            fields.b_sides[index] = describe(side)
+        self._a_scale, self._b_sides = fields.a_scale, list(fields.b_sides)
+
+    def update(self, encoding: Encoding) -> None:
+        if encoding.a_scale is not None:
+            self._a_scale.data = encoding.a_scale.data_ptr()
+        for field, side in zip(
+            self._b_sides, encoding.b_scales or encoding.compressed, strict=False
+        ):
+            field.data = side.data_ptr()
+        if encoding.offsets is not None:
+            self._fields.offsets = encoding.offsets.data_ptr()

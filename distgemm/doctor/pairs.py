@@ -77,7 +77,7 @@ def check_pairs(group: Group, topology: Topology) -> Iterator[Finding]:
     damaged = [pair for pair in pairs if pair.wrong_elements]
     speeds = [pair.bytes_per_second / 1e9 for pair in pairs]
     summary = f"{len(pairs) - len(damaged)} of {len(pairs)} patterns came back whole, "
-    summary += f"at {min(speeds):.3g} to {max(speeds):.3g} GB/s"
+    summary += f"at {min(speeds):.1f} to {max(speeds):.1f} GB/s"
     if group.size <= _LARGEST_TABLE:
         summary += _table(pairs, group.size)
     details = [pair._asdict() for pair in pairs]
@@ -95,7 +95,7 @@ def check_pairs(group: Group, topology: Topology) -> Iterator[Finding]:
 
 def _table(pairs: Sequence[Pair], ranks: int) -> str:
     cells = {
-        pair[:2]: "WRONG" if pair.wrong_elements else f"{pair.bytes_per_second / 1e9:.3g}"
+        pair[:2]: "WRONG" if pair.wrong_elements else f"{pair.bytes_per_second / 1e9:.1f}"
         for pair in pairs
     }
     lines = ["from \\ to" + "".join(f"{receiver:7}" for receiver in range(ranks))]
@@ -116,14 +116,14 @@ def judge_speeds(pairs: Sequence[Pair], hosts: Sequence[str]) -> Iterator[Findin
             names = ", ".join(f"{pair.sender} to {pair.receiver}" for pair in slow[:8])
             yield Finding(
                 "warning",
-                f"{len(slow)} links have under half the usual {usual / 1e9:.3g} GB/s: {names}",
+                f"{len(slow)} links have under half the usual {usual / 1e9:.4g} GB/s: {names}",
                 "The slowest link sets every operation's pace. Stop other work on these GPUs, "
                 "and look for links that are down with `nvidia-smi nvlink -s` or `ibstat`.",
             )
         if within and usual < _SLOWEST_NVLINK:
             yield Finding(
                 "warning",
-                f"{usual / 1e9:.3g} GB/s within a host is too slow for NVLink",
+                f"{usual / 1e9:.4g} GB/s within a host is too slow for NVLink",
                 "Only very large GEMMs can hide such a link. If the machine has NVLink, see "
                 "`nvidia-smi topo -m`, and whether the fabric manager is running.",
             )

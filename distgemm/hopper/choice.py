@@ -15,6 +15,7 @@ LARGEST_SENT_TILING = Tiling(128, 256, 2)
 TILINGS = (
     LARGEST_SENT_TILING,
     Tiling(128, 256, 1, 2),
+    Tiling(128, 256),
     Tiling(256, 192, 1, 2),
     Tiling(256, 160, 1, 2),
     Tiling(128, 224, 2),
@@ -37,6 +38,36 @@ TILINGS = (
     Tiling(64, 128, splits=4),
 )
 
+# Teams that take turns could not hide each other's pauses, which these forms make at every step.
+_FP8_TILINGS = (
+    *(tiling for tiling in TILINGS if not tiling.pingpong and tiling.tile_m < 192),
+    Tiling(256, 128, 1, 2),
+    Tiling(128, 192, 2),
+    Tiling(128, 192, 1, 2),
+    Tiling(128, 208, 2),
+    Tiling(128, 160, 2),
+    Tiling(128, 128, 2),
+    Tiling(192, 128, 1, 2),
+)
+_SPARSE_TILINGS = (
+    Tiling(192, 256, 2),
+    Tiling(192, 256, 1, 2),
+    Tiling(256, 128, 1, 2),
+    Tiling(256, 128, 2),
+    Tiling(128, 256, 2),
+    Tiling(128, 256),
+    Tiling(128, 128),
+    Tiling(128, 64),
+    Tiling(64, 128),
+    Tiling(64, 64),
+)
+_TILINGS_BY_FORM = {
+    "dense": TILINGS,
+    "scaled": _FP8_TILINGS,
+    "block-scaled": _FP8_TILINGS,
+    "sparse": _SPARSE_TILINGS,
+}
+
 _LAUNCH_SECONDS = 1.9e-6
 _MEMORY_BANDWIDTH = 3.9e12
 _CLOCK = 1.755e9
@@ -46,6 +77,8 @@ _LOADED_BYTES_PER_CLOCK = 32  # by one SM's ordinary loads
 _EPILOGUE_CLOCKS_PER_ELEMENT = 0.076
 _HELD_SHARE = 0.3  # of a plain epilogue, which a held tile hides
 _EXCHANGE_CLOCKS = 3800  # for split K
+_PAUSE_CLOCKS = 100
+_PACES = {"scaled": 1.05, "block-scaled": 1.08, "sparse": 1.2}
 _EPILOGUE_WEIGHTS = {"gelu": 2.4, "silu": 1.8, "swiglu": 1.3}
 
 # Energy, in seconds of the power limit.
@@ -87,17 +120,35 @@ def longest(*times: float) -> float:
     return float(sum(time**8 for time in times) ** (1 / 8))
 
 
+def _multiplying_clocks(config: KernelConfig, flops: int) -> float:
+    """Of one step."""
+    clocks, form = flops / _FLOPS_PER_CLOCK, config.variant.form
+    if form == "dense":
+        return clocks
+    # A warpgroup pauses after each batch of instructions, and only another one can fill the gap.
+    batches = (
+        1 if form == "sparse" else config.strips * config.tiling.tile_n // config.piece_columns
+    )
+    alone = clocks / config.consumers + batches * _PAUSE_CLOCKS
+    if config.variant.scaled:
+        alone += config.accumulators
+    return longest(clocks * _PACES[form], alone)
+
+
 class Timing:
     """The parts of a configuration's time on a shape, in seconds."""
 
     def __init__(self, config: KernelConfig, shape: Shape, sms: int) -> None:
         tiling, variant = config.tiling, config.variant
         rows, columns, (height, width) = tiling.tile_m, tiling.tile_n, cluster_tile(config)
-        steps = -(-shape.depth // (TILE_K * tiling.splits))
-        step_flops, step_bytes = 2 * TILE_K * rows * columns, 2 * TILE_K * (rows + columns)
+        steps = -(-shape.depth // (variant.tile_k * tiling.splits))
+        # In dense 16-bit terms: an FP8 step takes as long, and a sparse one half as long.
+        step_flops = TILE_K * rows * columns * (1 if variant.form == "sparse" else 2)
+        step_bytes = 2 * TILE_K * rows + config.b_bytes
         # TMA moves narrow boxes at half its rate.
-        loaded = config.loaded_rows(shape.rows) + columns * (2 if config.b_row_bytes < 64 else 1)
-        step = max(step_flops / _FLOPS_PER_CLOCK, 2 * TILE_K * loaded / _TMA_BYTES_PER_CLOCK)
+        loaded = 2 * TILE_K * config.loaded_rows(shape.rows)
+        loaded += config.b_bytes * (2 if config.b_row_bytes < 64 else 1)
+        step = max(_multiplying_clocks(config, step_flops), loaded / _TMA_BYTES_PER_CLOCK)
         weight = _EPILOGUE_WEIGHTS.get(variant.activation or "", 1) + 2 * bool(variant.c_type)
         epilogue = rows * columns * _EPILOGUE_CLOCKS_PER_ELEMENT * weight
         if tiling.pingpong:  # one warpgroup does it, beside the other's multiplication
@@ -109,18 +160,18 @@ class Timing:
             clocks, exposed = steps * step + epilogue + _EXCHANGE_CLOCKS * (tiling.splits > 1), 0
         self.tile, self.last_epilogue = clocks / _CLOCK, exposed / _CLOCK
 
-        tiles = (
-            shape.batches * -(-shape.rows // height) * sum(-(-n // width) for n in shape.columns)
-        )
+        tile_rows: float = -(-shape.rows // height)
+        if variant.grouping == "rows":  # their sizes are unknown, so half a tile is wasted on each
+            tile_rows = max(1, shape.rows / height + 0.5)
+        tiles = shape.batches * tile_rows * sum(-(-n // width) for n in shape.columns)
         waves = -(-tiles // cluster_count(tiling, sms))
         busiest_sm = waves * self.tile + self.last_epilogue
         all_columns = sum(shape.columns) * (2 if variant.gated else 1)
-        traffic = (
-            2
-            * shape.batches
-            * (shape.depth * (shape.rows + all_columns) + shape.rows * all_columns)
+        all_steps = 2 * TILE_K * shape.rows + config.b_bytes / columns * all_columns
+        traffic = shape.batches * (
+            shape.depth / variant.tile_k * all_steps + 2 * shape.rows * all_columns
         )
-        fetched = 2 * TILE_K * (rows / tiling.cluster_n + columns / tiling.cluster_m)
+        fetched = 2 * TILE_K * rows / tiling.cluster_n + config.b_bytes / tiling.cluster_m
         step_energy = (
             step_flops * _PER_FLOP + fetched * _PER_L2_BYTE + step_bytes * _PER_SHARED_BYTE
         )
@@ -142,11 +193,21 @@ def estimate(config: KernelConfig, shape: Shape, sms: int) -> float:
 
 @functools.cache
 def configs_for(variant: Variant) -> tuple[KernelConfig, ...]:
-    configs = (KernelConfig(tiling, variant) for tiling in TILINGS)
+    configs = (KernelConfig(tiling, variant) for tiling in _TILINGS_BY_FORM[variant.form])
     return tuple(config for config in configs if config.is_feasible)
 
 
-def ranked(variant: Variant, shape: Shape, sms: int) -> list[KernelConfig]:
-    """The configurations that can run, fastest first."""
-    fitting = [config for config in configs_for(variant) if cluster_count(config.tiling, sms) > 0]
+def ranked(
+    variant: Variant, shape: Shape, sms: int, *, crowded: bool = False
+) -> list[KernelConfig]:
+    """The configurations that can run, fastest first.
+
+    On a `crowded` GPU another kernel's blocks break up the pairs of SMs that clusters need.
+    """
+    fitting = [
+        config
+        for config in configs_for(variant)
+        if cluster_count(config.tiling, sms) > 0
+        and not (crowded and config.tiling.cluster_size > 1)
+    ]
     return sorted(fitting, key=lambda config: estimate(config, shape, sms))

@@ -3,15 +3,17 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from ..cuda.arguments import ACTIVATIONS, TYPES
 from ..cuda.jit import Recipe
 
-TILE_K = 64
+TILE_K = 64  # of 16 bits. A stage of FP8 has as many bytes.
 _SHARED_LIMIT = 232_448
-_BARRIER_BYTES = 1024
+_BARRIER_BYTES, _BARRIER_BYTES_PER_STAGE = 384, 48
+_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 _MAX_STAGES = 12
+_SCALE_BLOCK, _SPARSE_BYTES_PER_COLUMN = 128, 72
 
 Role = Literal["local", "gather", "scatter"]
 Form = Literal["dense", "scaled", "block-scaled", "sparse"]
@@ -71,6 +73,10 @@ class Variant(NamedTuple):
         return self.form in ("scaled", "block-scaled")
 
     @property
+    def tile_k(self) -> int:
+        return 2 * TILE_K if self.scaled else TILE_K
+
+    @property
     def gated(self) -> bool:
         return self.activation == "swiglu"
 
@@ -90,27 +96,67 @@ class KernelConfig:
 
     @property
     def consumers(self) -> int:
-        return 2 if self.tiling.pingpong or self.tiling.tile_m == 256 else self.tiling.tile_m // 64
+        tiling = self.tiling
+        if self.variant.form == "sparse":
+            return min(2, self.output_columns // 64) or 1
+        return 2 if tiling.pingpong or tiling.tile_m == 256 else tiling.tile_m // 64
 
     @property
     def threads(self) -> int:
         return 128 * (self.consumers + 1)
 
     @property
+    def _column_shares(self) -> int:
+        """With a sparse `b` the warpgroups divide a tile's columns, and otherwise its rows."""
+        return self.consumers if self.variant.form == "sparse" else 1
+
+    @property
     def strips(self) -> int:
-        return self.tiling.tile_m * self.teams // (64 * self.consumers)
+        return self.tiling.tile_m * self.teams * self._column_shares // (64 * self.consumers)
 
     @property
     def accumulators(self) -> int:
-        return self.strips * self.tiling.tile_n // 2
+        return self.strips * self.tiling.tile_n // (2 * self._column_shares)
+
+    @property
+    def piece_columns(self) -> int:
+        """Of each FP8 instruction: the whole strip, if its partial sums fit in registers."""
+        whole = self.tiling.tile_n
+        fits = self.accumulators + whole // 2 + self._spare_registers <= self._registers[1]
+        return whole if fits or not self.variant.scaled else whole // 2
+
+    @property
+    def _busy_registers(self) -> int:
+        return self.accumulators + self.piece_columns // 2 * self.variant.scaled
+
+    @property
+    def _spare_registers(self) -> int:
+        return 24 if self.variant.form == "scaled" else 32
 
     @property
     def output_columns(self) -> int:
         return self.tiling.tile_n // 2 if self.variant.gated else self.tiling.tile_n
 
     @property
+    def _stored_bytes(self) -> int:
+        """In each row that a warp stores, over all its strips."""
+        return self.strips * self.output_columns * self.variant.output_size // self._column_shares
+
+    @property
     def box_row_bytes(self) -> int:
-        return math.gcd(self.output_columns * self.variant.output_size, 128)
+        return math.gcd(self._stored_bytes // self.strips, 128)
+
+    @property
+    def b_bytes(self) -> int:
+        """In each stage."""
+        sparse = self.variant.form == "sparse"
+        return self.tiling.tile_n * (_SPARSE_BYTES_PER_COLUMN if sparse else 2 * TILE_K)
+
+    @property
+    def _columns_per_scale(self) -> int:
+        """So many neighbours always lie in one block, wherever the tile is."""
+        blocked = self.variant.form == "block-scaled"
+        return math.gcd(self.output_columns, _SCALE_BLOCK) if blocked else 1
 
     @property
     def b_row_bytes(self) -> int:
@@ -120,12 +166,12 @@ class KernelConfig:
     def holds_tile(self) -> bool:
         """Whether a finished tile waits in registers, to be stored during the next one."""
         tiling, variant = self.tiling, self.variant
-        packed = self.strips * self.output_columns // 4
+        packed = self._stored_bytes // 8
         return (
             self.consumers == 2
             and not (tiling.pingpong or tiling.splits > 1 or variant.role == "scatter")
             and not (variant.output_size == 4 or variant.keeps_preactivations or variant.c_type)
-            and self.accumulators + packed + 40 <= self._registers[1]
+            and self._busy_registers + packed + 40 <= self._registers[1]
         )
 
     def loaded_rows(self, rows: int) -> int:
@@ -149,15 +195,20 @@ class KernelConfig:
     def _shared_plan(self) -> tuple[int, int, int]:
         """Stages, store slots for each warp, and bytes. Stages come first."""
         tiling, warps = self.tiling, 4 * self.consumers
-        stage = (tiling.tile_m + tiling.tile_n) * TILE_K * 2
-        slot = warps * 16 * self.box_row_bytes
-        whole = self.strips * self.output_columns * self.variant.output_size // self.box_row_bytes
+        form, scales = (
+            self.variant.form,
+            4 * (tiling.tile_m + tiling.tile_n // self._columns_per_scale + 1),
+        )
+        stage = -(-(tiling.tile_m * TILE_K * 2 + self.b_bytes) // 1024) * 1024
+        stage += _BARRIER_BYTES_PER_STAGE + scales * (form == "block-scaled")
+        slot, whole = warps * 16 * self.box_row_bytes, self._stored_bytes // self.box_row_bytes
         partials = -(-warps // tiling.splits) * (tiling.splits - 1) * self.accumulators * 128
-        room = _SHARED_LIMIT - _BARRIER_BYTES - partials
+        fixed = _BARRIER_BYTES + partials + scales * (form == "scaled")
+        room = _SHARED_LIMIT - fixed
         fewest = whole if self.variant.role == "scatter" else min(whole, 2)
         stages = min(_MAX_STAGES, (room - fewest * slot) // stage)
         slots = min(whole, (room - stages * stage) // slot)
-        used = stages * stage + slots * slot + partials + _BARRIER_BYTES
+        used = stages * stage + slots * slot + fixed
         return stages, slots, min(_SHARED_LIMIT, -(-used // 1024) * 1024)
 
     @property
@@ -174,7 +225,9 @@ class KernelConfig:
         tiling, variant = self.tiling, self.variant
         spare_registers = 64 if variant.c_type or variant.role == "scatter" else 32
         return (
-            self.output_columns % 16 == 0
+            self.output_columns % (64 if variant.form == "sparse" else 16) == 0
+            and not (variant.grouping and (tiling.pingpong or tiling.splits > 1))
+            and self._busy_registers + self._spare_registers <= self._registers[1]
             and self.output_columns % (8 * tiling.cluster_m) == 0
             and self.accumulators + spare_registers <= self._registers[1]
             and (self.consumers < 3 or (self.accumulators <= 96 and variant.role != "scatter"))
@@ -185,6 +238,11 @@ class KernelConfig:
         tiling, variant = self.tiling, self.variant
         macros = {
             "ROLE": f"k{variant.role.title()}",
+            "FORM": get_args(Form).index(variant.form),
+            "GROUPING": (None, *get_args(Grouping)).index(variant.grouping),
+            "REPORTS_AMAX": int(variant.reports_amax),
+            "PIECE_COLUMNS": self.piece_columns,
+            "COLUMNS_PER_SCALE": self._columns_per_scale,
             "OUTPUT": f"Type({TYPES.index(variant.output)})",
             "ACTIVATION": f"Activation({ACTIVATIONS.index(variant.activation)})",
             "KEEPS_PREACTIVATIONS": int(variant.keeps_preactivations),
@@ -209,19 +267,29 @@ class KernelConfig:
             "B_K_MAJOR": int(variant.b_k_major),
             "B_ROW_BYTES": self.b_row_bytes,
             "WGMMA_TEXT": self._wgmma_text(),
-            "WGMMA_ACCUMULATORS(d)": ", ".join(f'"+f"(d[{i}])' for i in range(tiling.tile_n // 2)),
+            "WGMMA_ACCUMULATORS(d)": ", ".join(
+                f'"+f"(d({i}))' for i in range(self._wgmma_columns // 2)
+            ),
         }
         if traced_spans:
             macros["TRACED_SPANS"] = traced_spans
         return Recipe("gemm.cu", tuple(macros.items()), "sm_90a")
 
+    @property
+    def _wgmma_columns(self) -> int:
+        return self.tiling.tile_m if self.variant.form == "sparse" else self.piece_columns
+
     def _wgmma_text(self) -> str:
-        count, variant = self.tiling.tile_n // 2, self.variant
-        kind = "bf16" if variant.dtype == "bfloat16" else "f16"
-        accumulators = ", ".join(f"%{i}" for i in range(count))
+        count, variant = self._wgmma_columns // 2, self.variant
+        sparse, types = variant.form == "sparse", (variant.dtype, variant.b_dtype or variant.dtype)
+        shape = f"m64n{2 * count}k{16 if variant.form == 'dense' else 32}"
+        kinds = ".".join(_PTX_TYPES[name] for name in types)
+        operands = [f"{{{', '.join(f'%{i}' for i in range(count))}}}", f"%{count}", f"%{count + 1}"]
+        operands += [f"%{count + 3}", f"%{count + 4}"] * sparse + ["accumulate", "1", "1"]
+        if not variant.scaled:
+            operands += [str(int(not variant.a_k_major)), str(int(not variant.b_k_major))]
         return (
             f'"{{ .reg .pred accumulate; setp.ne.b32 accumulate, %{count + 2}, 0; '
-            f"wgmma.mma_async.sync.aligned.m64n{self.tiling.tile_n}k16.f32.{kind}.{kind} "
-            f"{{{accumulators}}}, %{count}, %{count + 1}, accumulate, 1, 1, "
-            f'{int(not variant.a_k_major)}, {int(not variant.b_k_major)}; }}"'
+            f"wgmma.mma_async{'.sp' * sparse}.sync.aligned.{shape}.f32.{kinds} "
+            f'{", ".join(operands)}; }}"'
         )

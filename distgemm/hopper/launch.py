@@ -1,6 +1,7 @@
 """Prepares a launch of the GEMM kernel once, so that each call only fills in addresses."""
 
 import functools
+import operator
 import threading
 
 import torch
@@ -9,10 +10,18 @@ from ..backends.work import Tensors
 from ..cuda import arguments
 from ..cuda.driver import Device, Kernel, Launch, load_module
 from ..cuda.jit import cached_cubin
-from ..cuda.matrices import EpilogueArgument, TensorMap, describe, tma_can_load, tma_can_store
+from ..cuda.matrices import (
+    EncodingArgument,
+    EpilogueArgument,
+    TensorMap,
+    describe,
+    tma_can_load,
+    tma_can_store,
+)
 from ..dtypes import name_of
+from ..encoding import PLAIN, Encoding
 from ..epilogue import Epilogue
-from .config import TILE_K, KernelConfig, Role, Variant
+from .config import TILE_K, Grouping, KernelConfig, Role, Variant, form_of
 
 # The encodings that PTX's createpolicy gives.
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000_0000_0000_0000, 0x12F0_0000_0000_0000
@@ -29,36 +38,61 @@ def load_kernel(device: Device, config: KernelConfig) -> tuple[Kernel, int]:
 
 def packed(tensor: torch.Tensor) -> torch.Tensor:
     """A copy whose rows are contiguous and aligned, for an operand that TMA cannot address."""
-    *leading, columns = tensor.shape
-    return tensor.new_empty((*leading, -(-columns // 8) * 8))[..., :columns].copy_(tensor)
+    (*leading, columns), grain = tensor.shape, 16 // tensor.itemsize
+    return tensor.new_empty((*leading, -(-columns // grain) * grain))[..., :columns].copy_(tensor)
 
 
-def addressable(a: torch.Tensor, bs: Tensors) -> tuple[torch.Tensor, Tensors]:
+def _grouping(bs: Tensors, encoding: Encoding) -> Grouping | None:
+    return None if encoding.offsets is None else "rows" if bs[0].dim() == 3 else "depth"
+
+
+def _layout(a: torch.Tensor, bs: Tensors, encoding: Encoding) -> tuple[bool, bool]:
+    """Whether the kernel takes `a` and all `b` along K. It avoids copies where it has a choice."""
+    if _grouping(bs, encoding) == "depth":  # along K, TMA could start only at whole 16 bytes
+        return False, False
+    if encoding.a_scale is not None or encoding.compressed:  # wgmma transposes only 16 bits
+        return True, True
+    a_k_major = tma_can_load(a) or not (tma_can_load(a.mT) or a.stride(-2) == 1)
+    if all(tma_can_load(b.mT) for b in bs):
+        return a_k_major, True
+    return a_k_major, not (all(map(tma_can_load, bs)) or bs[0].stride(-1) == 1)
+
+
+def addressable(
+    a: torch.Tensor, bs: Tensors, encoding: Encoding = PLAIN
+) -> tuple[torch.Tensor, Tensors]:
     """The operands, or copies of those that TMA cannot load. All `b` end up in one layout."""
     if a.shape[-1] == 0:  # TMA has no empty tensors, and zeros give the same product
-        return a.new_zeros((*a.shape[:-1], 8)), [b.new_zeros((b.shape[-1], 8)).mT for b in bs]
-    if not (tma_can_load(a) or tma_can_load(a.mT)):
-        a = packed(a.mT).mT if a.stride(-2) == 1 else packed(a)
-    if all(tma_can_load(b.mT) for b in bs) or all(tma_can_load(b) for b in bs):
-        return a, bs
-    if bs[0].stride(-1) == 1:
-        return a, [b if tma_can_load(b) else packed(b) for b in bs]
-    return a, [b if tma_can_load(b.mT) else packed(b.mT).mT for b in bs]
+        a = a.new_zeros((*a.shape[:-1], 16))
+        bs = [b.new_zeros((*b.shape[:-2], b.shape[-1], 16)).mT for b in bs]
+
+    def loadable(matrix: torch.Tensor, by_rows: bool) -> torch.Tensor:
+        if tma_can_load(matrix if by_rows else matrix.mT):
+            return matrix
+        return packed(matrix) if by_rows else packed(matrix.mT).mT
+
+    a_k_major, b_k_major = _layout(a, bs, encoding)
+    others = bs if encoding.compressed else [loadable(b, not b_k_major) for b in bs]
+    return loadable(a, a_k_major), bs if all(map(operator.is_, others, bs)) else others
 
 
 def variant_of(
     role: Role, a: torch.Tensor, bs: Tensors, output: torch.dtype, epilogue: Epilogue, outputs: int
 ) -> Variant:
+    dtype, encoding = name_of(a.dtype), epilogue.encoding
     return Variant(
-        dtype=name_of(a.dtype),
-        output=name_of(output),
-        role=role,
-        a_k_major=tma_can_load(a),
-        b_k_major=all(tma_can_load(b.mT) for b in bs),
+        dtype,
+        name_of(output),
+        role,
+        *_layout(a, bs, encoding),
         activation=epilogue.activation,
         keeps_preactivations=epilogue.activation == "swiglu" and outputs > 1,
         has_bias=bool(epilogue.biases),
         c_type=None if epilogue.c is None else name_of(epilogue.c.dtype),
+        form=form_of(dtype, encoding.blocked, bool(encoding.compressed)),
+        b_dtype=None if bs[0].dtype == a.dtype else name_of(bs[0].dtype),
+        grouping=_grouping(bs, encoding),
+        reports_amax=epilogue.amax is not None,
     )
 
 
@@ -85,9 +119,13 @@ class GemmLaunch:
         self.config = config
         self._lock = threading.Lock()
         self.arguments = fields = arguments.aligned_gemm_arguments()
-        fields.k_blocks = -(-a.shape[-1] // TILE_K)
-        fields.a_batched = _batches(a) > 1
-        fields.b_batched = sum((_batches(b) > 1) << index for index, b in enumerate(bs))
+        fields.k_blocks = -(-a.shape[-1] // variant.tile_k)
+        windowed, encoding = variant.grouping == "depth", epilogue.encoding
+        fields.a_batched = windowed or _batches(a) > 1
+        fields.b_batched = sum((windowed or _batches(b) > 1) << i for i, b in enumerate(bs))
+        if encoding.offsets is not None:
+            fields.groups, fields.grouped_extent = len(encoding.offsets), a.shape[windowed]
+        self._encoding = None if encoding is PLAIN else EncodingArgument(fields, encoding)
         # With one row of tiles `b` is read once, and should not push `a` out of L2.
         read_once = variant.role != "gather" and a.shape[-2] <= tiling.tile_m * tiling.cluster_m
         fields.a_policy, fields.b_policy = (
@@ -99,17 +137,21 @@ class GemmLaunch:
         def operand_map(
             field: object, rows: torch.Tensor, k_major: bool, extent: int, sharers: int, width: int
         ) -> TensorMap:
-            matrix = describe(rows if k_major else rows.mT)
+            matrix, batches = describe(rows if k_major else rows.mT), _batches(rows)
+            if windowed:  # a "batch" starts at each K, and sees one block from there
+                batches, pitch = matrix.rows, matrix.row_stride if matrix.rows > 1 else 16
+                matrix.rows, matrix.row_stride, matrix.batch_stride = TILE_K, pitch, pitch
             box_rows = (extent if k_major else TILE_K) // sharers
             # With split K, the next block is another CTA's, which asks for it at the same time.
             alone = tiling.splits == 1
-            return TensorMap(field, matrix, _batches(rows), box_rows, width, reads_ahead=alone)
+            return TensorMap(field, matrix, batches, box_rows, width, reads_ahead=alone)
 
         a_rows = config.loaded_rows(a.shape[-2])
         fields.a_bytes = a_rows * TILE_K * 2
         self._a = operand_map(fields.a, a, variant.a_k_major, a_rows, tiling.cluster_n, 128)
         b_box = variant.b_k_major, config.output_columns, tiling.cluster_m, config.b_row_bytes
-        self._bs = [operand_map(fields.b[index], b.mT, *b_box) for index, b in enumerate(bs)]
+        mapped = () if encoding.compressed else bs
+        self._bs = [operand_map(fields.b[index], b.mT, *b_box) for index, b in enumerate(mapped)]
 
         self._outputs: list[tuple[arguments.Matrix, TensorMap | None]] = []
         for destination, output in zip(fields.d, outputs, strict=False):
@@ -144,11 +186,13 @@ class GemmLaunch:
         """Launches on torch's current stream. Only the tensors' addresses are read."""
         with self._lock, self._device.current():
             self._a.point_at(a.data_ptr())
-            for tensor_map, b in zip(self._bs, bs, strict=True):
+            for tensor_map, b in zip(self._bs, bs, strict=False):
                 tensor_map.point_at(b.data_ptr())
             for (matrix, stores), output in zip(self._outputs, outputs, strict=True):
                 matrix.data = address = output.data_ptr()
                 if stores:
                     stores.point_at(address)
             self._epilogue.update(epilogue)
+            if self._encoding:
+                self._encoding.update(epilogue.encoding)
             self._launch(self._device.stream())

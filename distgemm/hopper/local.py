@@ -21,7 +21,12 @@ _launches: Recent[object, GemmLaunch] = Recent(1024)
 def shape_of(a: torch.Tensor, bs: Tensors, outputs: Tensors, epilogue: Epilogue) -> Shape:
     panels = bs[:1] if epilogue.activation == "swiglu" else bs
     batches = math.prod(outputs[0].shape[:-2])
-    return Shape(a.shape[-2], tuple(b.shape[-1] for b in panels), a.shape[-1], batches)
+    shape = Shape(a.shape[-2], tuple(b.shape[-1] for b in panels), a.shape[-1], batches)
+    if (offsets := epilogue.encoding.offsets) is None:
+        return shape
+    if bs[0].dim() == 3:  # an average group stands for all
+        return shape._replace(rows=-(-shape.rows // len(offsets)), batches=len(offsets))
+    return shape._replace(depth=-(-shape.depth // len(offsets)))
 
 
 def prepare(
@@ -36,13 +41,16 @@ def prepare(
     shape = shape_of(a, bs, outputs, epilogue)
     if config is None:
         variant = variant_of("local", a, bs, outputs[0].dtype, epilogue, len(outputs))
-        config = tuning.choose(tuning.Case(device.name, sms, shape, variant))
+        crowded = sms < device.sms and sms < device.sms_in_context()
+        config = tuning.choose(tuning.Case(device.name, sms, shape, variant), crowded=crowded)
     launch = GemmLaunch(config, a, bs, outputs, epilogue)
     fields, (height, width) = launch.arguments, cluster_tile(config)
     ends = list(itertools.accumulate(-(-columns // width) for columns in shape.columns))
     fields.panel_ends[:] = ends + ends[-1:] * (MAX_PANELS - len(ends))
     fields.tile_rows, fields.tile_columns = -(-shape.rows // height), ends[-1]
     fields.tiles = shape.batches * fields.tile_rows * fields.tile_columns
+    if config.variant.grouping == "rows":  # at most; this only sizes the grid
+        fields.tiles += (shape.batches + 1) * fields.tile_columns
     fields.band = band_of(fields.tile_rows, height, width, cluster_count(config.tiling, sms))
     launch.size_grid(device, sms)
     return launch
@@ -61,7 +69,7 @@ def multiply(
     key = device, sms, layouts_of(a, *bs, *outputs), epilogue.layout()
     launch = _launches.get(key)
     if launch is None:
-        loadable_a, loadable_bs = addressable(a, bs)
+        loadable_a, loadable_bs = addressable(a, bs, epilogue.encoding)
         if loadable_a is not a or loadable_bs is not bs:
             multiply(device, sms, loadable_a, loadable_bs, outputs, epilogue)
             return None

@@ -141,8 +141,12 @@ def add(path: Path, winners: Mapping[Case, Tiling]) -> None:
 _read_once = functools.cache(read)
 
 
-def choose(case: Case) -> KernelConfig:
+def choose(case: Case, *, crowded: bool = False) -> KernelConfig:
     """A stored tiling that is unknown or cannot run gives way to the analytic choice."""
     tuned = _read_once(tuning_path()).get(case)
     configs = ranked(case.variant, case.shape, case.sms)
-    return next((config for config in configs if config.tiling == tuned), configs[0])
+    stored = next((config for config in configs if config.tiling == tuned), None)
+    return (
+        stored
+        or (ranked(case.variant, case.shape, case.sms, crowded=True) if crowded else configs)[0]
+    )

@@ -15,7 +15,7 @@ from ..cuda.streams import get_streams
 from ..dtypes import name_of
 from ..epilogue import Epilogue
 from ..errors import DistGemmError
-from ..scaled_rows import Shard, copy_shard
+from ..scaled_rows import ScaledRows, Shard, copy_shard
 from ..schedules.program import Buffer, Program
 from ..sm_limit import sms_within_limit
 from . import vmm
@@ -199,27 +199,44 @@ class DeviceRound(Round):
             transport.captured.add(self)
         transport.streams.take_turn(stream, self.capture)
         if shard is not None and self.program.staged is not None:
-            if self._fixed or self._describe_shard(shard):
-                fields.shard.data = shard.data_ptr()
-            else:
+            if not (self._fixed or self._describe_shard(shard)):
                 copy_shard(self.view(self.program.staged), shard)
+            elif isinstance(shard, ScaledRows):
+                fields.shard.data, fields.scales.data = (
+                    shard.values.data_ptr(),
+                    shard.scale.data_ptr(),
+                )
+            else:
+                fields.shard.data = shard.data_ptr()
         fields.plan = call
         self._begin(stream)
 
-    def _describe_shard(self, shard: torch.Tensor) -> bool:
+    def _describe_shard(self, shard: Shard) -> bool:
         """Whether the first kernel, which copies whole 16 bytes, can stage it."""
-        staged, size, fields = self.program.staged, self.dtype.itemsize, self.begin_arguments
+        staged, fields = self.program.staged, self.begin_arguments
         assert staged is not None
-        (rows, columns), (row_stride, column_stride) = shard.shape, shard.stride()
-        target = self.transport.window.base + DATA_OFFSET + staged.offset * size
+        start = self.transport.window.base + DATA_OFFSET + staged.offset * self.dtype.itemsize
+        values, lead = (
+            (shard.values, shard.lead_bytes) if isinstance(shard, ScaledRows) else (shard, 0)
+        )
+        (rows, columns), (row_stride, column_stride) = values.shape, values.stride()
+        size, pitch = values.itemsize, staged.buffer.pitch * self.dtype.itemsize
         fits = (
             column_stride == 1
-            and (shard.data_ptr() | target | (row_stride | columns) * size) % 16 == 0
+            and (values.data_ptr() | start | (row_stride | columns) * size) % 16 == 0
         )
         fields.shard = arguments.Matrix(
             0, row_stride * size, 16, 0, rows * fits, columns * size // 16
         )
-        fields.staged = arguments.Matrix(target, staged.buffer.pitch * size, 16)
+        fields.staged = arguments.Matrix(start + lead, pitch, 16)
+        fields.staged_scales.rows = 0
+        if isinstance(shard, ScaledRows):
+            fields.scales, fields.rows_per_scale = (
+                describe(shard.scale_rows()),
+                shard.rows_per_scale,
+            )
+            count = fields.scales.columns
+            fields.staged_scales = arguments.Matrix(start, pitch, 4, 0, rows * fits, count)
         return fits
 
     def _describe_outputs(self, outputs: Sequence[torch.Tensor]) -> None:

@@ -115,6 +115,22 @@ class MappedRound(DeviceRound):
         target, pitch = self.transport.address_of(chunk, size), chunk.buffer.pitch * size
         copy_rows(target, pitch, source, source_pitch, box.rows, box.columns * size, stream)
 
+    def pushes_of(self, chunk: Chunk, piece_vectors: int) -> list[arguments.Push]:
+        """What the GEMM kernel copies in place of `carry`. A row's padding may go along."""
+        staged, size, transport = self.program.staged, self.dtype.itemsize, self.transport
+        assert staged is not None
+        vectors_per_row = -(-chunk.box.columns * size // 16)
+        push = arguments.Push(
+            source=transport.address_of(staged._replace(box=chunk.box), size),
+            target=transport.address_of(chunk, size),
+            flag=transport.flag_of(chunk),
+            pitch=chunk.buffer.pitch * size,
+            vectors_per_row=vectors_per_row,
+            vectors=chunk.box.rows * vectors_per_row,
+            piece_vectors=piece_vectors,
+        )
+        return [push]
+
     def signal(self, chunks: Sequence[Chunk], stream: int) -> None:
         flags = [self.transport.flag_of(chunk) for chunk in chunks]
         # In a graph that has kernels too, a stream write costs a trip to another engine.

@@ -132,8 +132,9 @@ def encoded_tilings(group, numbers):
         variant = Variant("bfloat16" if form == "sparse" else "float8_e4m3fn", "float32", form=kind)
         share = slice({2: 0, 3: 1}.get(group.size, 2), None, 3)
         for config in configs_for(variant._replace(role="gather"))[share]:
-            with forcing(group, Chunking(2, range(1, 2)), config.tiling):
-                check_gather(group, numbers, form, sizes, 1100, 500, schedule="rotate")
+            for chunking in (Chunking(2, range(1, 2)), Chunking(4, pushed=True)):
+                with forcing(group, chunking, config.tiling):
+                    check_gather(group, numbers, form, sizes, 2096, 500, schedule="rotate")
         for config in configs_for(variant._replace(role="scatter"))[share]:
             with forcing(group, Chunking(2), config.tiling):
                 check_reduction(group, numbers, form, 700, 600, depths, 0, schedule="direct")

@@ -32,6 +32,9 @@ def tilings(group, numbers):
             check_gather(group, numbers, shape, n, sizes=sizes, schedule="rotate")
             check_gather(group, numbers, shape, n, dim=-1, schedule="rotate")
             check_gather_b(group, numbers, shape, n, schedule="rotate")
+        with forcing(group, Chunking(2, pushed=True), config.tiling):
+            check_gather(group, numbers, (700, 1099), n, sizes=sizes, schedule="rotate")
+            check_gather_b(group, numbers, shape, n, schedule="rotate")
     for config in configs_for(Variant(role="scatter")):
         with forcing(group, Chunking(2), config.tiling):
             check_scatter(group, numbers, shape, n, sizes=sizes, schedule="direct")
