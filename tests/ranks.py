@@ -5,11 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAMS = ROOT / "tests" / "programs"
+STARTUP = ROOT / "tests" / "startup"
 LAUNCHERS = ("mpi", "torch")
 
 # start_ranks runs in a child, so that the job's output can be captured and its time limited.
@@ -35,6 +37,24 @@ def run_ranks(count, program, *, launcher=None, environment=None, timeout=300, g
     return run_python(
         ["-c", _START, json.dumps(request)], environment=environment, timeout=timeout, gpus=gpus
     )
+
+
+def run_in_one_job(count, commands, **options):
+    """Run each named script and its arguments in turn, so that the ranks import torch only once.
+
+    Returns a CompletedProcess for each name, with that script's output and the whole job's status.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        words = {name: list(map(str, command)) for name, command in commands.items()}
+        job = run_ranks(count, [PROGRAMS / "several.py", folder, json.dumps(words)], **options)
+        outputs = {
+            name: "".join(path.read_text() for path in sorted(Path(folder).glob(f"{name}.*")))
+            for name in commands
+        }
+    return {
+        name: subprocess.CompletedProcess(words[name], job.returncode, output, job.stderr)
+        for name, output in outputs.items()
+    }
 
 
 def assert_sections_pass(job, ranks, sections, ending=""):

@@ -1,4 +1,4 @@
-"""The operations under autograd, autocast and torch.compile."""
+"""The operations under autograd, autocast and torch.compile. test_layers.py does so on ranks."""
 
 from unittest import mock
 
@@ -9,8 +9,6 @@ import torch.nn.functional as F
 import distgemm as dg
 from distgemm.autograd import custom_ops, dispatch
 from distgemm.autograd.call import Call
-from tests.ranks import PROGRAMS
-from tests.test_layers import run_sections
 
 
 def leaves(*shapes):
@@ -114,8 +112,3 @@ def test_torch_accepts_the_registration():
     a, b, bias = leaves((2, 5, 4), (4, 3), 3)
     outcomes = torch.library.opcheck(custom_ops.gemm, tuple(Call(a, [b], [bias], alpha=2.0)))
     assert set(outcomes.values()) == {"SUCCESS"}
-
-
-def test_distributed_operations():
-    sections = ["gathers", "reductions", "lists", "autocast", "bad_arguments", "compiled"]
-    run_sections(3, PROGRAMS / "gradients.py", sections)

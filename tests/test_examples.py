@@ -1,11 +1,10 @@
-"""The examples run as their docstrings say."""
+"""The examples run as their docstrings say. generate.py shares a job in test_layers.py."""
 
 import re
 
 import pytest
 
 from tests.ranks import ROOT, run_python, run_ranks
-from tests.test_layers import fetch_smollm
 
 EXAMPLES = ROOT / "examples"
 
@@ -20,11 +19,3 @@ def test_training_learns_the_same_alone_and_on_two_ranks():
     first, last = alone = losses_of(run_python(arguments))
     assert last < 0.7 * first
     assert losses_of(run_ranks(2, arguments, launcher="torch")) == pytest.approx(alone, abs=0.005)
-
-
-def test_generation():
-    question = "What is the capital of France?"
-    arguments = [EXAMPLES / "generate.py", question, "--model", fetch_smollm(), "--tokens", 10]
-    job = run_ranks(3, arguments, launcher="mpi")
-    assert job.returncode == 0, job.stdout + job.stderr
-    assert job.stdout.count("Paris") == 1

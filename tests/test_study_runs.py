@@ -17,7 +17,7 @@ from distgemm.study.layers import Layer
 from distgemm.study.points import points_of
 from distgemm.study.results import Method, Study
 from tests.commands import assert_refused, output_of, run_command
-from tests.ranks import ROOT, start_python
+from tests.ranks import ROOT, STARTUP, start_python
 
 TINY = "--n 16 --k 24 --op gemm_reduce_scatter --iterations 1 --warmup-iterations 0 --rounds 2"
 ON_CPU = f"{TINY} --backend cpu"
@@ -25,6 +25,7 @@ ON_CPU = f"{TINY} --backend cpu"
 # Python runs this at start-up. The last of two ranks meets the fault that FAULTS gives for an M.
 FAULTS = """
 import json, os, sys, time
+import tests.startup.sitecustomize  # which this file displaces
 if "distgemm.study.worker" in sys.orig_argv[:3] and sys.orig_argv[-1] == "2":
     from distgemm.bench import job
     measure, faults = job.measure, json.loads(os.environ["FAULTS"])
@@ -161,7 +162,7 @@ def test_the_slurm_script_starts_each_rank_count_with_srun(tmp_path):
     variables = os.environ | {
         "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}",
         "PYTHON": sys.executable,
-        "PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}",
+        "PYTHONPATH": os.pathsep.join(map(str, (tmp_path, ROOT, STARTUP))),
         "SLURM_GPUS_ON_NODE": "2",
         "SLURM_JOB_NUM_NODES": "1",
     }
