@@ -1,5 +1,6 @@
 """`distgemm doctor`, and the soak that it runs."""
 
+import functools
 import json
 from types import SimpleNamespace
 from unittest import mock
@@ -82,6 +83,7 @@ def test_a_cache_that_others_can_write(monkeypatch, tmp_path):
     monkeypatch.setattr(software, "visible_gpus", lambda: ["GPU-a"])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setenv("DISTGEMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(jit, "compile_recipe", functools.cache(jit.compile_recipe))
     assert [finding.status for finding in software.check_cuda()] == ["ok", "ok"]
     (tmp_path / "kernels").chmod(0o777)
     with pytest.warns(UserWarning, match="not caching"):

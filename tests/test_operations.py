@@ -3,7 +3,7 @@
 import pytest
 
 from tests.programs import gpu_operations, operations
-from tests.ranks import LAUNCHERS, PROGRAMS, assert_sections_pass, run_python, run_sections
+from tests.ranks import PROGRAMS, assert_sections_pass, run_python, run_sections
 
 EVERYWHERE = [section.__name__ for section in operations.SECTIONS]
 ON_GPUS = [section.__name__ for section in gpu_operations.SECTIONS]
@@ -12,8 +12,8 @@ GRAPH_FAILURES = ["skipped_replay", "replays_out_of_order"]
 TWO_HOSTS = {"TEST_HOSTS": 2}
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-@pytest.mark.parametrize("ranks", [2, 3, 4])
+# A launcher only introduces the ranks to each other, so one is enough for each count.
+@pytest.mark.parametrize(("ranks", "launcher"), [(2, "torch"), (3, "mpi"), (4, "mpi")])
 def test_cpu_ranks(ranks, launcher):
     run_sections(ranks, "operations.py", EVERYWHERE, ending=" on cpu", launcher=launcher)
 

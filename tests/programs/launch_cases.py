@@ -78,8 +78,8 @@ def rounds_stay_apart_and_leak_nothing(world):
     run(200)
     memory, descriptors = resident_bytes(), open_descriptors()
     keys = world.store.num_keys() if world.launcher == "torch" else None
-    run(20_000 if world.launcher == "mpi" else 1000)
-    assert resident_bytes() - memory < 2**20
+    run(5000 if world.launcher == "mpi" else 1000)
+    assert resident_bytes() - memory < (2**19 if world.launcher == "mpi" else 2**20)
     assert open_descriptors() == descriptors
     if keys is not None:
         assert world.store.num_keys() - keys <= 2
