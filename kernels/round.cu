@@ -103,7 +103,7 @@ DG_INLINE void fill_with_nan(const Matrix& output) {
     });
 }
 
-extern "C" __global__ void __launch_bounds__(DG_THREADS)
+extern "C" __global__ void __launch_bounds__(DG_THREADS, 3)
     distgemm_finish(const __grid_constant__ FinishArguments arguments) {
     const Tables& tables = arguments.tables;
     Control* control = arguments.arrivals.control;

@@ -226,7 +226,7 @@ class KernelConfig:
         spare_registers = 64 if variant.c_type or variant.role == "scatter" else 32
         return (
             self.output_columns % (64 if variant.form == "sparse" else 16) == 0
-            and not (variant.grouping and (tiling.pingpong or tiling.splits > 1))
+            and not (variant.grouping and (self.strips > 1 or tiling.pingpong or tiling.splits > 1))
             and self._busy_registers + self._spare_registers <= self._registers[1]
             and self.output_columns % (8 * tiling.cluster_m) == 0
             and self.accumulators + spare_registers <= self._registers[1]
