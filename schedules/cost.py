@@ -119,7 +119,7 @@ def _start(program: Program, machine: Machine, pushing: float = 0) -> tuple[floa
     if program.staged:
         for batch in program.batches(sorted(program.arrivals, key=lambda chunk: chunk.step)):
             if program.pushed and pushing:
-                wire.push(*batch, start + _PUSH_DELAY * machine.launch, pushing)
+                wire.push(batch[0], start + _PUSH_DELAY * machine.launch, pushing)
             else:
                 wire.copy(batch, start + _crossing(program, machine))
     return start, wire
