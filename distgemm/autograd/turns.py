@@ -17,7 +17,9 @@ def reject(group: Group | None, error: TypeError | ValueError) -> NoReturn:
 
 def from_every_rank(group: Group, step: str, operation: str, number: int) -> tuple[int, ...]:
     """Each rank's number. It travels as a signature, so a rank that is elsewhere is noticed."""
-    local = signature.Local(a_shape=(number,), b_shape=(), widths=(), given=[], sms=0)
+    local = signature.Local(
+        a_shape=(number,), b_shape=(), widths=(), given=[], sms=0, blocked=False
+    )
     message = marshal.dumps((step, {}, tuple(local)), 2)
     return _numbers_in(group._runner.agreement.exchange(message, operation))
 
