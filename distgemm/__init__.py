@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from . import nn
     from .group import Group, init
     from .ops import all_gather_gemm, gemm, gemm_all_reduce, gemm_reduce_scatter, grouped_gemm
+    from .quantization import quantize
     from .sparse import SparseWeight, sparsify
 
 __all__ = [
@@ -27,10 +28,17 @@ __all__ = [
     "init",
     "limit_sms",
     "nn",
+    "quantize",
     "sparsify",
 ]
 
-_MODULES = {"Group": "group", "init": "group", "SparseWeight": "sparse", "sparsify": "sparse"}
+_MODULES = {
+    "Group": "group",
+    "init": "group",
+    "quantize": "quantization",
+    "SparseWeight": "sparse",
+    "sparsify": "sparse",
+}
 
 
 def __getattr__(name: str) -> Any:
