@@ -20,6 +20,7 @@ Contender = Callable[[int], Any]
 
 _GRAPH_SECONDS = 2e-3
 _MOST_CALLS_PER_GRAPH = 64
+_HOST_BOUND = 16  # an eager call's time over a replayed one's
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class _GpuCalls(_Calls):
         wanted = min(_MOST_CALLS_PER_GRAPH, max(1, round(_GRAPH_SECONDS / seconds)))
         # A given number of iterations is run exactly.
         self._per_graph = max(n for n in range(1, wanted + 1) if (effort.iterations or n) % n == 0)
-        graph = torch.cuda.CUDAGraph()
+        self._graph, graph = None, torch.cuda.CUDAGraph()
         graph.capture_begin(capture_error_mode="thread_local")
         try:
             self.run(self._per_graph)
@@ -120,12 +121,20 @@ def compare(
             return [values]
         return [marshal.loads(message) for message in agreement.exchange(marshal.dumps(values))]
 
+    def estimate(each: _Calls) -> float:
+        return max(map(min, from_all([each.time(1)() for _ in range(2)])))
+
     kind = _Calls if device.type == "cpu" else _GpuCalls
     calls = {name: kind(contender) for name, contender in contenders.items()}
     for each in calls.values():
         # Eager calls overstate a short kernel's time, so it is estimated again from the graph.
-        for step in (each.capture, each.count):
-            step(max(map(min, from_all([each.time(1)() for _ in range(2)]))), effort)
+        each.capture(eager := estimate(each), effort)
+        replayed = estimate(each)
+        if eager > _HOST_BOUND * replayed:
+            # So short a graph would be charged for its launches. cuSPARSELt plans in every call.
+            each.capture(max(replayed, eager / _MOST_CALLS_PER_GRAPH), effort)
+            replayed = estimate(each)
+        each.count(replayed, effort)
 
     first = next(iter(calls.values()))
     first.run(3 * first.untimed)
