@@ -1,10 +1,13 @@
 """What to measure. Imports no torch, so that bad flags are refused before any rank starts."""
 
+import itertools
+import random
 import re
 from dataclasses import MISSING, dataclass, fields
 
+from ..hopper.config import Form, form_of
 from ..schedules import SCHEDULES
-from ..schedules.program import Collective, split
+from ..schedules.program import Collective, Problem, split
 
 COLLECTIVES: dict[str, Collective] = {
     "all_gather_gemm": "gather",
@@ -32,6 +35,8 @@ RIGS = {
 }
 
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_FP8_NAMES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "fp8": "float8_e4m3fn"}
+SCALINGS = ("tensor", "row", "block")
 
 Size = tuple[int, int, int]
 
@@ -44,11 +49,17 @@ def parse_shape(text: str) -> Size:
     return m, n, k
 
 
-def parse_dtype(text: str) -> str:
-    name = _DTYPE_NAMES.get(text, text)
-    if name not in _DTYPE_NAMES.values():
-        raise ValueError(f"--dtype must be one of {', '.join(_DTYPE_NAMES)}, not {text!r}")
+def parse_dtype(text: str, *, fp8: bool = False) -> str:
+    names = _DTYPE_NAMES | _FP8_NAMES if fp8 else _DTYPE_NAMES
+    name = names.get(text, text)
+    if name not in names.values():
+        raise ValueError(f"--dtype must be one of {', '.join(names)}, not {text!r}")
     return name
+
+
+def scaling_for(dtype: str, scaling: str | None) -> str | None:
+    """FP8 is scaled per tensor unless the flag says otherwise."""
+    return "tensor" if scaling is None and dtype in _FP8_NAMES.values() else scaling
 
 
 def check_choice(flag: str, value: object, choices: tuple[str | None, ...]) -> None:
@@ -58,7 +69,10 @@ def check_choice(flag: str, value: object, choices: tuple[str | None, ...]) -> N
 
 @dataclass(frozen=True)
 class Case:
-    """Sizes are global. With `columns`, a gather moves `b` and a scatter splits N."""
+    """Sizes are global. With `columns`, a gather moves `b` and a scatter splits N.
+
+    `scaling` is set for FP8 alone. `groups`, unless it is 0, divides the M rows among weights.
+    """
 
     op: str
     m: int
@@ -74,6 +88,10 @@ class Case:
     beta: float = 0.0
     bias: bool = False
     activation: str | None = None
+    scaling: str | None = None
+    sparse: bool = False
+    groups: int = 0
+    skew: bool = False
 
     def __post_init__(self) -> None:
         check_choice("--op", self.op, OPERATIONS)
@@ -100,6 +118,33 @@ class Case:
             raise ValueError(
                 "swiglu splits N into gate and up, so it needs an even N and no --beta"
             )
+        self._check_form()
+
+    def _check_form(self) -> None:
+        if self.dtype in _FP8_NAMES.values():
+            check_choice("--scaling", self.scaling, SCALINGS)
+        elif self.scaling is not None:
+            raise ValueError("--scaling needs --dtype e4m3 or e5m2")
+        if self.sparse and (self.groups or self.dtype not in ("bfloat16", "float16")):
+            raise ValueError("--sparse needs --dtype bf16 or fp16, and no --groups")
+        if self.skew and not self.groups:
+            raise ValueError("--skew needs --groups")
+        if self.is_plain:
+            return
+        flag = "--sparse" if self.sparse else "FP8" if self.scaling else "--groups"
+        if self.groups and (self.op != "gemm" or self.dtype == "float32"):
+            raise ValueError("--groups needs --op gemm, and a --dtype other than fp32")
+        if self.op == "mlp":
+            raise ValueError(f"--op mlp trains its weights, so it does not take {flag}")
+        layouts = ("nt", "nn") if self.form == "dense" else ("nt",)
+        if self.layout not in layouts:
+            raise ValueError(f"{flag} needs --layout {' or '.join(layouts)}")
+        if self.collective == "gather" and self.columns:
+            raise ValueError(f"{flag} is measured with gathers of A only")
+        if self.op == "gemm" and self.batches > 1:
+            raise ValueError(f"{flag} is measured without --l for --op gemm")
+        if self.alpha != 1 or self.beta or self.bias or self.activation:
+            raise ValueError(f"{flag} is measured without --alpha, --beta, --bias or --activation")
 
     def __str__(self) -> str:
         defaults = {field.name: field.default for field in fields(self)}
@@ -113,6 +158,53 @@ class Case:
     @property
     def collective(self) -> Collective | None:
         return COLLECTIVES.get(self.op)
+
+    @property
+    def form(self) -> Form:
+        return form_of(self.dtype, self.scaling == "block", self.sparse)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.form == "dense" and not self.groups
+
+    @property
+    def result_dtype(self) -> str:
+        return "bfloat16" if self.scaling else self.dtype
+
+    @property
+    def weight_dtype(self) -> str:
+        """e5m2 is for gradients, and cuBLAS does not multiply two such matrices."""
+        return _FP8_NAMES["e4m3"] if self.scaling else self.dtype
+
+    @property
+    def operands(self) -> str:
+        """In words, for a heading."""
+        scaled = f" scaled by {self.scaling}" if self.scaling else ""
+        return self.dtype + scaled + ", 2:4 sparse" * self.sparse + ", skewed groups" * self.skew
+
+    def group_sizes(self) -> tuple[int, ...]:
+        """Skewed groups follow Zipf's law in a seeded order, and the lightest eighth are empty."""
+        if not self.skew:
+            return split(self.m, self.groups)
+        used = self.groups - (max(1, self.groups // 8) if self.groups > 2 else 0)
+        draw = random.Random(0).random
+        places = sorted(range(self.groups), key=lambda _: draw())
+        sums = [0, *itertools.accumulate((place < used) / (place + 1) for place in places)]
+        ends = (round(self.m * (part / sums[-1])) for part in sums)
+        return tuple(end - start for start, end in itertools.pairwise(ends))
+
+    def problem(self) -> Problem:
+        """The matrix that travels, and each rank's share of it."""
+        assert self.collective is not None
+        along, across = (self.n, self.rows) if self.columns else (self.rows, self.n)
+        sizes = split(along, self.ranks)
+        if self.collective != "gather":
+            return Problem(self.collective, sizes, across, int(self.columns))
+        if self.scaling is None:
+            return Problem("gather", sizes, self.k)
+        from ..scaled_rows import words_in_row  # which imports torch
+
+        return Problem("gather", sizes, words_in_row(self.k, self.scaling == "block"))
 
     @property
     def rows(self) -> int:

@@ -6,7 +6,6 @@ from nccl.bindings import nccl
 from ..backends import library
 from ..backends.local import run_locally
 from ..backends.work import Work
-from ..scaled_rows import ScaledRows, copy_shard
 from ..schedules.program import Problem
 from ..transport.communicator import Communicator
 
@@ -29,11 +28,8 @@ def run(communicator: Communicator, problem: Problem, work: Work) -> None:
     kind, add = int(_TYPES[output.dtype]), int(nccl.RedOp.Sum)
     stream = torch.cuda.current_stream().cuda_stream
     shape = (whole.rows, whole.columns)
-    if (sent := work.sent()) is not None:
-        if isinstance(sent, ScaledRows):
-            copy_shard(shard := output.new_empty((len(sent.values), whole.columns)), sent)
-        else:
-            shard = sent.contiguous()
+    if work.shard is not None:
+        shard = work.shard.contiguous()
         gathered = shard.new_empty(shape) if work.gathered is None else work.gathered
         with communicator.calls() as handle:
             nccl.all_gather(

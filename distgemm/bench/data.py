@@ -1,6 +1,7 @@
 """A case's random operands, and the check of its result. Any rank can make any rank's operands."""
 
 import functools
+import itertools
 import math
 
 import torch
@@ -8,12 +9,18 @@ import torch.nn.functional as F
 
 from ..dtypes import DTYPES
 from ..epilogue import ELEMENTWISE
-from ..schedules.program import Box, Chunk, Problem, Program, split
+from ..ops.scales import encode_scales
+from ..scaled_rows import ScaledRows, copy_shard
+from ..schedules.program import Box, Chunk, Problem, Program
+from ..sparse import SparseWeight, sparsify
 from .case import LAYOUTS, Case
+from .factors import Factors, pruned, quantized
 
-_ROTATED_BYTES = 160 << 20  # well beyond any L2
-_MOST_COPIES = 16
 _CHECKED_AT_ONCE = 1 << 25
+
+# Hopper keeps 14 bits of an FP8 sum over 128 K, which errs by 1.2e-4 of the result's deviation, as
+# a root mean square. This is 16 times that. Losing 128 of 16384 K errs by 0.09.
+_FP8_SLACK = 2e-3
 
 
 class Data:
@@ -21,10 +28,15 @@ class Data:
 
     def __init__(self, case: Case, device: torch.device, rank: int) -> None:
         self.case, self.device, self.rank = case, device, rank
-        self.dtype = DTYPES[case.dtype]
+        self.dtype = DTYPES[case.result_dtype]
         self.precise = torch.float64 if self.dtype == torch.float32 else torch.float32
-        self.a, self.b = self.operands_of(rank)
-        self._operands = {rank: (self.a, self.b)}
+        self.factors = self.factors_of(rank)
+        self.a, self.b = self.factors.a, self.factors.b
+        self._factors = {rank: self.factors}
+        self.notes: list[str] = []  # for whoever reads the figures
+        self._group_sizes = case.group_sizes() if case.groups else ()
+        ends = list(itertools.accumulate(self._group_sizes))
+        self.offsets = torch.tensor(ends, dtype=torch.int32, device=device) if ends else None
         shape = (*self.a.shape[:-1], self.b.shape[-1])
         if case.collective == "scatter":
             box = self.problem.result(rank)
@@ -34,50 +46,77 @@ class Data:
 
     @functools.cached_property
     def problem(self) -> Problem:
-        case = self.case
-        assert case.collective is not None
-        along, across = (case.n, case.rows) if case.columns else (case.rows, case.n)
-        if case.collective == "gather":
-            return Problem("gather", split(along, case.ranks), case.k)
-        return Problem(case.collective, split(along, case.ranks), across, int(case.columns))
+        return self.case.problem()
+
+    @functools.cached_property
+    def arguments(
+        self,
+    ) -> tuple[torch.Tensor, torch.Tensor | SparseWeight, torch.Tensor | None, torch.Tensor | None]:
+        """The factors, as distgemm takes them."""
+        a, b, a_scale, b_scale = self.factors
+        return a, sparsify(b.mT) if self.case.sparse else b, a_scale, b_scale
+
+    @functools.cached_property
+    def gathered(self) -> torch.Tensor:
+        """The whole matrix of a gather, as it travels."""
+        a, b, a_scale, b_scale = self.factors
+        if a_scale is None or b_scale is None:
+            return b.mT if self.case.columns else a
+        words = a.new_zeros((len(a), self.problem.whole.columns), dtype=self.dtype)
+        encoding = encode_scales(a, [b], a_scale, [("b_scale", b_scale)])
+        copy_shard(words, ScaledRows(a, encoding, of_b=False))
+        return words
+
+    def _generator(self, stream: int, rank: int) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(1000 * stream + rank)
 
     def _random(self, stream: int, rank: int, *shape: int) -> torch.Tensor:
-        generator = torch.Generator(self.device).manual_seed(1000 * stream + rank)
+        generator = self._generator(stream, rank)
         return torch.randn(shape, generator=generator, device=self.device, dtype=self.dtype)
 
     def operands_of(self, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """Those of the rank's whole local GEMM, as if already gathered."""
+        """Those of the rank's whole local GEMM, as if already gathered, before any FP8."""
         case = self.case
         (m, n, k), (a_k_major, b_k_major) = case.local(rank), LAYOUTS[case.layout]
         batches = (case.batches,) if case.op == "gemm" and case.batches > 1 else ()
         gathered = None if case.collective != "gather" else "b" if case.columns else "a"
         a_seed, b_seed = (0 if gathered == name else rank for name in "ab")
         a = self._random(1, a_seed, *batches, *((m, k) if a_k_major else (k, m)))
-        b = self._random(2, b_seed, *batches, *((n, k) if b_k_major else (k, n)))
+        weights = (case.groups,) if case.groups else batches
+        b = self._random(2, b_seed, *weights, *((n, k) if b_k_major else (k, n)))
         b *= case.k**-0.5
+        if case.sparse:
+            b = pruned(b, self._generator(5, b_seed))
         return a if a_k_major else a.mT, b.mT if b_k_major else b
 
-    def rotated(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Copies of the operands, enough that no call finds its own in the cache."""
-        copies = min(
-            _MOST_COPIES, math.ceil(_ROTATED_BYTES / max(1, self.a.nbytes + self.b.nbytes))
-        )
-        more = range(1, copies if self.device.type == "cuda" else 1)
-        return [(self.a, self.b), *((self.a.clone(), self.b.clone()) for _ in more)]
+    def factors_of(self, rank: int) -> Factors:
+        return quantized(self.case, *self.operands_of(rank))
+
+    def multiply(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        """Of plain matrices, by torch, with a call for each group."""
+        if not self.case.groups:
+            return a @ b
+        product = a.new_empty((len(a), b.shape[-1]))
+        parts = (torch.split(matrix, list(self._group_sizes)) for matrix in (a, product))
+        for weight, rows, out in zip(b, *parts, strict=True):
+            torch.mm(rows, weight, out=out)
+        return product
 
     def _partial(self, rank: int, box: Box, dtype: torch.dtype) -> torch.Tensor:
-        if rank not in self._operands:
-            self._operands[rank] = self.operands_of(rank)
-        a, b = self._operands[rank]
-        return a[box.top : box.bottom].to(dtype) @ b[:, box.left : box.right].to(dtype)
+        if rank not in self._factors:
+            self._factors[rank] = self.factors_of(rank)
+        a, b, _, _ = factors = self._factors[rank]
+        if self.case.scaling:  # decoded values are not exact in 16 bits
+            a, b = factors.decoded(self.precise)
+        wide = self.precise if self.case.scaling else dtype
+        return (a[box.top : box.bottom].to(wide) @ b[:, box.left : box.right].to(wide)).to(dtype)
 
     def contents_of(self, program: Program, chunk: Chunk) -> torch.Tensor | None:
         """What a peer would send, for a rig that has no peers."""
         if program.problem != self.problem:
             return None
         if self.case.collective == "gather":
-            gathered = self.b.mT if self.case.columns else self.a
-            return gathered[chunk.box.slices(self.problem.whole)]
+            return self.gathered[chunk.box.slices(self.problem.whole)]
         senders = ((chunk.sender - back) % self.case.ranks for back in range(chunk.terms))
         partials = [self._partial(rank, chunk.box, self.dtype) for rank in senders]
         return torch.stack(partials).sum(0)
@@ -97,9 +136,10 @@ class Data:
             # Each partial sum is rounded to be sent; in a ring, each running sum.
             slack = magnitude.mul_(eps * (case.ranks / 2 if case.schedule == "ring" else 1))
         else:
-            total = self.a.to(self.precise) @ self.b.to(self.precise)
+            total = self.multiply(*self.factors.decoded(self.precise))
             slack = total.new_zeros(())
-        slack = (slack + 8e-6 * math.sqrt(case.k)) * abs(case.alpha)  # fp32 accumulation
+        accumulation = 8e-6 * math.sqrt(case.k) + (_FP8_SLACK if case.scaling else 0)
+        slack = (slack + accumulation) * abs(case.alpha)
         total *= case.alpha
         if self.c is not None:
             total.add_(self.c, alpha=case.beta)
@@ -121,3 +161,10 @@ class Data:
             int((~((got - wanted).abs() <= leeway * allowed)).sum())  # a NaN is wrong too
             for got, wanted, allowed in zip(*pieces, strict=True)
         )
+
+
+class PerTensorData(Data):
+    """What the baselines multiply in place of FP8 in blocks: the same values, with two scales."""
+
+    def factors_of(self, rank: int) -> Factors:
+        return super().factors_of(rank).per_tensor()

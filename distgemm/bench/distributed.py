@@ -1,8 +1,9 @@
 """The contenders for a distributed operation: ours, the two baselines, and the floor's parts."""
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,14 +12,18 @@ from ..backends import library
 from ..backends.local import run_locally
 from ..backends.stepwise import Stepwise
 from ..backends.work import Multiply, Work
+from ..encoding import blocks_in
 from ..epilogue import IDENTITY, Epilogue
 from ..group import Group
+from ..ops.operands import Operands
 from ..schedules import build_programs
 from ..schedules.program import Chunking, Problem, split
 from ..transport.base import Round
+from . import rivals
 from .case import Case
-from .data import Data
-from .local import keywords_of, rotating
+from .data import Data, PerTensorData
+from .local import keywords_of
+from .rotation import rotated, rotating
 from .timing import Contender
 
 if TYPE_CHECKING:
@@ -45,6 +50,16 @@ class Baselines:
             round.bare = True
         self._rounds.append(round)
         return round
+
+    @contextlib.contextmanager
+    def among(self, peers: Data) -> Iterator[None]:
+        """On a rig, the rounds that the block opens receive what those peers send."""
+        transport: Any = self._runner.transport
+        with contextlib.ExitStack() as stack:
+            if hasattr(transport, "peers"):
+                stack.callback(setattr, transport, "peers", transport.peers)
+                transport.peers = peers
+            yield
 
     def _in_step(self) -> int:
         """A round must follow an agreement. Returns its id."""
@@ -85,59 +100,112 @@ class Baselines:
             round.release()
 
 
+class _KnownScales(Work):
+    """A baseline's FP8 gather. Its `shard` is packed already, and it has all ranks' scales.
+
+    cuBLAS cannot read scales that lie among the rows. The rows are still laid out as ours are,
+    because on the paced rig all contenders read one copy of the peers' shards.
+    """
+
+    def sent(self) -> torch.Tensor | None:
+        return self.shard
+
+    def with_gathered(self, rows: torch.Tensor) -> Work:
+        depth = self.a.shape[1]
+        lead = 2 * rows.shape[1] - 16 * blocks_in(depth, 16)
+        return self._replace(a=rows.view(self.a.dtype)[:, lead : lead + depth])
+
+
 class Operation(Data):
     def __init__(self, case: Case, group: Group, baselines: Baselines) -> None:
         super().__init__(case, group.device, group.rank)
         self._group, self._baselines = group, baselines
 
+    @functools.cached_property
+    def of_baselines(self) -> Data:
+        """What they multiply, and so what checks their results."""
+        blocked = self.case.scaling == "block"
+        return PerTensorData(self.case, self.device, self.rank) if blocked else self
+
     def contenders(self) -> dict[str, Contender]:
-        operands, runner = self.rotated(), self._group._runner
-        output = self.a.new_empty((self.a.shape[0], self.b.shape[1]))
+        case, runner, operands = self.case, self._group._runner, rotated(*self.arguments)
+        output = self.a.new_empty((self.a.shape[0], self.b.shape[1]), dtype=self.dtype)
+        alone = [(_work_of(each, [output], IDENTITY),) for each in operands]
 
-        def alone(multiply: Multiply, a: torch.Tensor, b: torch.Tensor) -> None:
-            run_locally(multiply, Work(a, [b], [output], IDENTITY))
+        def by(multiply: Multiply) -> Contender:
+            return rotating(functools.partial(run_locally, multiply), alone)
 
-        forms: dict[str, Callable[..., object]] = {
-            "distgemm": self.ours,
-            **{name: self._baseline(name) for name in BASELINES},
-            "our gemm": functools.partial(
-                alone, runner.multiply_on(runner.backend_for(self.case.dtype))
-            ),
-            "library gemm": functools.partial(alone, library.multiply),
+        found = {
+            "distgemm": rotating(self.ours, operands),
+            **self._baseline_contenders(operands),
+            "our gemm": by(runner.multiply_on(runner.backend_for(case.dtype))),
         }
-        transfer = self._baselines.transfer(
-            self.problem, 2 if self.case.collective == "all-reduce" else 1
-        )
-        return {name: rotating(form, operands) for name, form in forms.items()} | {
-            "transfer": transfer
-        }
+        first, *others = (
+            {"torch": by(library.multiply)} if case.is_plain else rivals.contenders(self)
+        ).items()
+        found["library gemm"] = first[1]
+        found |= {f"library gemm, {name}": contender for name, contender in others}
+        if case.sparse:
+            self.notes.append("the baselines multiply the dense weight")
+        elif case.scaling and not library._cublas_takes_fp8(self.a, self.b, output):
+            self.notes.append("the baselines widen FP8 to multiply it")
+        elif case.scaling == "block":
+            self.notes.append(rivals.PER_TENSOR_NOTE)
+        return found | {"transfer": self._transfer()}
 
-    def _held(self, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """What the rank holds of its GEMM's operands."""
-        if self.case.collective != "gather":
-            return a, b
-        return (a, self._group.shard(b, 1)) if self.case.columns else (self._group.shard(a), b)
+    def _transfer(self) -> Contender:
+        case, problem = self.case, self.problem
+        if case.collective == "gather" and case.scaling:  # the values alone, two to a word
+            problem = Problem("gather", problem.sizes, -(-case.k // 2))
+        return self._baselines.transfer(problem, 2 if case.collective == "all-reduce" else 1)
 
-    def ours(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        case, keywords = self.case, keywords_of(self)
+    def ours(
+        self, a: torch.Tensor, b: Any, a_scale: torch.Tensor | None, b_scale: torch.Tensor | None
+    ) -> torch.Tensor:
+        case, keywords, shard = self.case, keywords_of(self), self._group.shard
         if case.columns:
             keywords |= {"gather": "b"} if case.collective == "gather" else {"dim": -1}
+        if case.collective == "gather":
+            a, b = (a, shard(b, 1)) if case.columns else (shard(a), b)
+            if a_scale is not None and case.scaling != "tensor":
+                a_scale = shard(a_scale)
+        if case.scaling:
+            keywords |= {"a_scale": a_scale, "b_scale": b_scale}
         operation: Callable[..., torch.Tensor] = getattr(ops, case.op)
-        return operation(*self._held(a, b), self._group, schedule=case.schedule, **keywords)
+        return operation(a, b, self._group, schedule=case.schedule, **keywords)
 
-    def _baseline(self, name: str) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-        case, run = self.case, self._baselines.runner_of(name, self.problem)
-        epilogue, gathers = Epilogue(case.alpha, case.beta, self.c), case.collective == "gather"
+    def _baseline_contenders(self, ours: list[tuple[Any, ...]]) -> dict[str, Contender]:
+        case, data, gathers = self.case, self.of_baselines, self.case.collective == "gather"
+        operands = rotated(*data.factors) if case.sparse or data is not self else ours
+        epilogue = Epilogue(case.alpha, case.beta, self.c)
+        works = [_work_of(each, [], epilogue) for each in operands]
+        if gathers:
+            works = [self._gathering(work) for work in works]
         box = self.problem.result(self.rank)
         shape = (self.a.shape[0], self.b.shape[1]) if gathers else (box.rows, box.columns)
 
-        def call(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-            a, b = self._held(a, b)
-            output = a.new_empty(shape)
-            work = Work(a, [b], [output], epilogue)
-            if gathers:
-                work = work._replace(shard=b.mT if case.columns else a, gathers_b=case.columns)
-            run(work)
+        def call(run: Callable[[Work], None], work: Work) -> torch.Tensor:
+            output = work.a.new_empty(shape, dtype=self.dtype)
+            run(work._replace(outputs=[output]))
             return output
 
-        return call
+        # A gather's peers send the same values to every contender.
+        with self._baselines.among(self if gathers else data):
+            runs = {name: self._baselines.runner_of(name, self.problem) for name in BASELINES}
+        return {name: rotating(call, [(run, work) for work in works]) for name, run in runs.items()}
+
+    def _gathering(self, work: Work) -> Work:
+        shard = self._group.shard
+        if self.case.columns:
+            b = shard(work.bs[0], 1)
+            return work._replace(bs=[b], shard=b.mT, gathers_b=True)
+        work = work._replace(a=shard(work.a), shard=shard(work.a))
+        if self.case.scaling is None:
+            return work
+        return _KnownScales(*work._replace(shard=shard(self.gathered).clone()))
+
+
+def _work_of(arguments: tuple[Any, ...], outputs: list[torch.Tensor], epilogue: Epilogue) -> Work:
+    a, b, a_scale, b_scale = arguments
+    operands = Operands(a, b, None, a_scale=a_scale, b_scale=b_scale)
+    return Work(a, operands.bs, outputs, epilogue._replace(encoding=operands.encoding))

@@ -1,5 +1,6 @@
 """The contenders for a local GEMM: ours, and the ways to write it in eager torch."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from ..epilogue import ELEMENTWISE
-from ..ops import gemm
+from ..errors import DistGemmError
+from ..ops import gemm, grouped_gemm
+from . import rivals
 from .data import Data
+from .rotation import rotated, rotating
 from .timing import Contender
 
-Operands = list[tuple[torch.Tensor, torch.Tensor]]
 _Form = Callable[[torch.Tensor, torch.Tensor], Any]
 
 
@@ -27,17 +30,27 @@ def keywords_of(data: Data) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def rotating(form: _Form, operands: Operands) -> Contender:
-    return lambda index: form(*operands[index % len(operands)])
-
-
 def contenders(data: Data) -> dict[str, Contender]:
-    operands, keywords = data.rotated(), keywords_of(data)
+    if not data.case.is_plain:
+        return {"distgemm": _ours_in_form(data)} | rivals.contenders(data)
+    operands, keywords = rotated(data.a, data.b), keywords_of(data)
     gated = data.case.activation == "swiglu"
     if gated and data.bias is not None:
         keywords["bias"] = data.bias.chunk(2)
     forms = {"distgemm": lambda a, b: gemm(a, b.chunk(2, -1) if gated else b, **keywords)}
     return {name: rotating(form, operands) for name, form in (forms | _torch_forms(data)).items()}
+
+
+def _ours_in_form(data: Data) -> Contender:
+    operation: Callable[..., Any] = gemm
+    if data.case.groups:
+        if data.a.is_cuda and torch.cuda.get_device_capability(data.device) != (9, 0):
+            raise DistGemmError("--groups needs a Hopper GPU: on others no graph can hold the call")
+        operation = functools.partial(grouped_gemm, offs=data.offsets)
+    return rotating(
+        lambda a, b, a_scale, b_scale: operation(a, b, a_scale=a_scale, b_scale=b_scale),
+        rotated(*data.arguments),
+    )
 
 
 def _torch_forms(data: Data) -> dict[str, _Form]:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # NCCL rounds at every hop, and cuBLAS may add split-K parts in 16 bits.
 _BASELINE_LEEWAY = 16
+_GEMMS = ("our gemm", "library gemm")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Measurement:
     schedule: str | None = None
     plan: str | None = None
     predicted_seconds: float | None = None
+    notes: tuple[str, ...] = ()  # on what the rivals did, where it is not the obvious
 
     @property
     def ours(self) -> float:
@@ -45,7 +47,7 @@ class Measurement:
 
     @property
     def gemm(self) -> float:
-        return min(self.seconds["our gemm"], self.seconds["library gemm"])
+        return min(t for name, t in self.seconds.items() if name.startswith(_GEMMS))
 
     @property
     def floor(self) -> float:
@@ -60,31 +62,36 @@ def measure(
     if case.op == "gemm":
         data = Data(case, group.device, group.rank)
         timings = compare(local.contenders(data), group.device, effort, runner.agreement)
-        return _checked(case, data.count_wrong, group, timings, runner.backend_for(case.dtype))
-    baselines = Baselines(group, DTYPES[case.dtype], communicator)
+        local_one = _checked(case, data.count_wrong, group, timings, runner.backend_for(case.dtype))
+        return dataclasses.replace(local_one, notes=tuple(data.notes))
+    baselines = Baselines(group, DTYPES[case.result_dtype], communicator)
     try:
-        subject = (Mlp if case.op == "mlp" else Operation)(case, group, baselines)
+        subject = (
+            Mlp(case, group, baselines) if case.op == "mlp" else Operation(case, group, baselines)
+        )
         if hasattr(runner.transport, "peers"):  # a rig
             runner.transport.peers = subject
         timings = compare(subject.contenders(), group.device, effort, runner.agreement)
         group.synchronize()
     finally:
         baselines.release()
+    checker = subject if isinstance(subject, Mlp) else subject.of_baselines
     for name in BASELINES:
-        wrong = subject.count_wrong(timings[name].result, _BASELINE_LEEWAY)
+        wrong = checker.count_wrong(timings[name].result, _BASELINE_LEEWAY)
         runner.agreement.confirm(
             f"the {name} baseline got {wrong} elements wrong" if wrong else None
         )
     plan = group.last_plan
     assert plan is not None
     measurement = _checked(case, subject.count_wrong, group, timings, plan.backend)
-    if case.op == "mlp":  # which has several plans
+    if isinstance(subject, Mlp):  # which has several plans
         return dataclasses.replace(measurement, schedule="auto")
     return dataclasses.replace(
         measurement,
         schedule=plan.schedule,
         plan=str(plan),
         predicted_seconds=plan.predicted_seconds,
+        notes=tuple(dict.fromkeys(subject.notes)),
     )
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,6 +30,8 @@ def _row(measurement: Measurement) -> dict[str, str]:
     case, seconds = measurement.case, measurement.seconds
     batches = f"x{case.batches}" if case.batches > 1 else ""
     row = {"MxNxK": f"{case.m}x{case.n}x{case.k}{batches}"}
+    if case.groups:
+        row["groups"] = str(case.groups)
     if case.op != "gemm":
         row |= {"local": "x".join(map(str, case.local())), "schedule": str(measurement.schedule)}
     row |= {
@@ -42,9 +44,17 @@ def _row(measurement: Measurement) -> dict[str, str]:
         row["/ floor"] = f"{measurement.ours / measurement.floor:.3f}"
     else:
         row["torch"] = microseconds(measurement.rival)
+        if case.sparse:
+            row["dense"] = microseconds(seconds["dense"])
     row["speed-up"] = f"{measurement.rival / measurement.ours:.3f}"
     row["check"] = f"{measurement.wrong_elements} WRONG" if measurement.wrong_elements else "ok"
     return row
+
+
+def _notes(measurements: Sequence[Measurement]) -> Iterator[str]:
+    for note in dict.fromkeys(note for each in measurements for note in each.notes):
+        shapes = [_row(each)["MxNxK"] for each in measurements if note in each.notes]
+        yield note if len(shapes) == len(measurements) else f"at {', '.join(shapes)}, {note}"
 
 
 def print_tables(measurements: Sequence[Measurement], setting: dict[str, object]) -> None:
@@ -62,9 +72,11 @@ def print_tables(measurements: Sequence[Measurement], setting: dict[str, object]
         for row in rows:
             table.add_row(*row.values())
         console.print(
-            f"\n{op}, {group[0].case.dtype}, backend {group[0].backend}; times in microseconds"
+            f"\n{op}, {group[0].case.operands}, backend {group[0].backend}; times in microseconds"
         )
         console.print(table)
+        for note in _notes(group):
+            console.print(f"Note: {note}", soft_wrap=True)
         if len(group) > 1:
             speed_ups = [measurement.rival / measurement.ours for measurement in group]
             mean = statistics.geometric_mean(speed_ups)

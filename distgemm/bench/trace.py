@@ -21,12 +21,12 @@ from .timeline import Event, Timeline, share_of_whole
 def trace(case: Case, group: Group, setting: dict[str, object], path: Path) -> list[float]:
     """All ranks call. Returns the share of the time that each spent waiting."""
     runner = group._runner
-    subject = Operation(case, group, Baselines(group, DTYPES[case.dtype], None))
+    subject = Operation(case, group, Baselines(group, DTYPES[case.result_dtype], None))
     if on_rig := hasattr(runner.transport, "peers"):
         runner.transport.peers = subject
 
     def call() -> object:
-        return subject.ours(subject.a, subject.b)
+        return subject.ours(*subject.arguments)
 
     runner.forget()
     try:

@@ -16,6 +16,7 @@ from ..hopper.launch import GemmLaunch, addressable, variant_of
 from ..hopper.precompile import compile_in_parallel
 from .case import Case
 from .data import Data
+from .rotation import rotated
 from .timing import Contender, Effort, Timing, compare
 
 _LEAST_GAIN = 0.01  # a smaller one seldom repeats in another run
@@ -59,7 +60,7 @@ class Trial:
     def __init__(self, case: Case, device: torch.device) -> None:
         self._data = data = Data(case, device, 0)
         panels = 2 if case.activation == "swiglu" else 1
-        self._operands = [addressable(a, b.chunk(panels, -1)) for a, b in data.rotated()]
+        self._operands = [addressable(a, b.chunk(panels, -1)) for a, b in rotated(data.a, data.b)]
         self._outputs: Tensors = [data.a.new_empty((*data.a.shape[:-1], case.n // panels))]
         biases = () if data.bias is None else data.bias.chunk(panels)
         self._epilogue = Epilogue(case.alpha, case.beta, data.c, biases, case.activation)

@@ -36,6 +36,13 @@ def bench(
     shape: flags.Shapes = None,
     suite: flags.Suite = None,
     dtype: flags.Dtype = "bf16",
+    scaling: flags.Scaling = None,
+    sparse: flags.Sparse = False,
+    groups: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="Weights that share the M rows; once, or once for each shape."),
+    ] = None,
+    skew: Annotated[bool, typer.Option("--skew", help="Uneven groups, some empty.")] = False,
     layout: flags.Layout = "nt",
     alpha: Annotated[float, typer.Option(help="Scales the product.")] = 1.0,
     beta: Annotated[float, typer.Option(help="Adds this much of a matrix c.")] = 0.0,
@@ -61,6 +68,8 @@ def bench(
     for flag, path in [("--json", json), ("--trace", trace)]:
         if path is not None and not os.access(path if path.exists() else path.parent, os.W_OK):
             raise ValueError(f"{flag}: cannot write {path}")
+    if groups and op is None:
+        op = "gemm"
     simulated, launched = rig in ("paced", "scaled"), launched_size()
     gpus = 0 if backend == "cpu" else len(visible_gpus())
     if simulated and (launched or 1) > 1:
@@ -86,6 +95,8 @@ def bench(
         ranks=count,
         batches=batches,
         dtype=dtype,
+        scaling=scaling,
+        sparse=sparse,
         schedule=schedule,
         layout=layout,
         alpha=alpha,
@@ -93,6 +104,7 @@ def bench(
         bias=bias,
         activation=activation,
     )
+    cases = flags.in_groups(cases, groups or [], skew)
     flags.check_rig(rig, cases, gpus)
     if trace is not None and (len(cases) > 1 or cases[0].op not in COLLECTIVES):
         raise ValueError(f"--trace needs one shape and one --op of {', '.join(COLLECTIVES)}")

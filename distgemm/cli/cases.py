@@ -1,12 +1,22 @@
 """The flags that describe GEMMs and how to time them, shared by the commands that take them."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
 
-from ..bench.case import COLLECTIVES, CUTLASS_SCHEDULES, RIGS, Case, Size, parse_dtype, parse_shape
+from ..bench.case import (
+    COLLECTIVES,
+    CUTLASS_SCHEDULES,
+    RIGS,
+    Case,
+    Size,
+    parse_dtype,
+    parse_shape,
+    scaling_for,
+)
 from ..bench.suites import SUITES, shapes_in
 from ..schedules import SCHEDULES
 
@@ -19,7 +29,9 @@ Shapes = Annotated[
     typer.Option("--shape", metavar="MxNxK", help="Instead of --m --n --k; may be repeated."),
 ]
 Suite = Annotated[str | None, typer.Option(help=f"A set of shapes: {', '.join(SUITES)}.")]
-Dtype = Annotated[str, typer.Option(help="bf16, fp16 or fp32.")]
+Dtype = Annotated[str, typer.Option(help="bf16, fp16, fp32, e4m3 (or fp8) or e5m2.")]
+Scaling = Annotated[str | None, typer.Option(help="Of FP8: tensor (the default), row or block.")]
+Sparse = Annotated[bool, typer.Option("--sparse", help="With a 2:4 sparse weight.")]
 Layout = Annotated[str, typer.Option(help="nt is x @ W.T, nn is g @ W, tn is g.T @ x; or tt.")]
 Bias = Annotated[bool, typer.Option("--bias", help="Add a bias.")]
 Activation = Annotated[str | None, typer.Option(help="relu, gelu, silu or swiglu.")]
@@ -41,11 +53,15 @@ def read_cases(
     default: Callable[[str], Size] | None,
     **fields: Any,
 ) -> list[Case]:
-    """A case for each operation and shape. `default` gives an operation's missing sizes."""
+    """A case for each operation and shape. `default` gives an operation's missing sizes.
+
+    FP8 is for the commands that pass a `scaling`.
+    """
     some_size = any(size is not None for size in sizes)
     if some_size + bool(shapes) + (suite is not None) > 1:
         raise ValueError("give only one of --m/--n/--k, --shape and --suite")
-    fields["dtype"] = parse_dtype(fields["dtype"])
+    fields["dtype"] = parse_dtype(fields["dtype"], fp8="scaling" in fields)
+    fields["scaling"] = scaling_for(fields["dtype"], fields.get("scaling"))
     if (name := fields.get("schedule")) in CUTLASS_SCHEDULES:
         op, fields["schedule"], fields["columns"] = CUTLASS_SCHEDULES[name]
         if op not in ops:
@@ -67,6 +83,14 @@ def read_cases(
     if not cases:
         raise ValueError(f"--suite {suite} has no shape for {' or '.join(ops)}")
     return cases
+
+
+def in_groups(cases: Sequence[Case], counts: Sequence[int], skew: bool) -> list[Case]:
+    """`counts` is empty, or has one entry for all the cases, or one for each."""
+    if len(counts) not in (0, 1, len(cases)):
+        raise ValueError(f"give --groups once, or once for each of the {len(cases)} shapes")
+    pairs = zip(cases, itertools.cycle(counts or [0]))
+    return [dataclasses.replace(case, groups=count, skew=skew) for case, count in pairs]
 
 
 def ops_with(schedule: str, ops: Sequence[str]) -> list[str]:
