@@ -8,7 +8,7 @@ from .bench.case import Case
 from .hopper.config import Variant
 from .planner import Option, Setting, Task
 from .schedules import SCHEDULES, build_programs
-from .schedules.program import Chunk, Problem, split
+from .schedules.program import Chunk, split
 
 Row = dict[str, str]
 
@@ -21,14 +21,11 @@ _WHY_LEFT_OUT = {
 
 def task_of(case: Case, sent_type: str) -> Task:
     """What the ranks agree on for such a call."""
-    assert case.collective is not None
-    along, across = (case.n, case.rows) if case.columns else (case.rows, case.n)
-    sizes, (m, n, k) = split(along, case.ranks), case.local()
+    m, n, k = case.local()
+    variant = Variant(case.dtype, case.result_dtype, form=case.form)
     if case.collective == "gather":
-        extents, variant = (m if case.columns else n,), Variant(case.dtype, case.dtype)
-        return Task(Problem("gather", sizes, case.k), extents, variant, case.columns)
-    problem = Problem(case.collective, sizes, across, int(case.columns))
-    return Task(problem, (k,), Variant(case.dtype, sent_type))
+        return Task(case.problem(), (m if case.columns else n,), variant, case.columns)
+    return Task(case.problem(), (k,), variant._replace(output=sent_type))
 
 
 def in_binary_units(size: int) -> str:

@@ -11,8 +11,8 @@ ReduceDtype = Annotated[str | None, typer.Option(help="fp32 sends partial sums u
 
 
 def parse_wider_dtype(flag: str, text: str | None, dtype: str) -> str:
-    """The operands' dtype, which is the default, or float32."""
+    """The usual result's dtype, which is the default, or float32."""
     with contextlib.suppress(ValueError):
         if (name := parse_dtype(text or dtype)) in (dtype, "float32"):
             return name
-    raise ValueError(f"{flag} must be fp32 or the same as --dtype, not {text!r}")
+    raise ValueError(f"{flag} must be fp32 or the same as --dtype (bf16 for FP8), not {text!r}")

@@ -52,7 +52,7 @@ def _print_explanation(case: Case, sent_type: str, setting: Setting) -> None:
     sms = f", {setting.sms} SMs" if setting.sms else ""
     launches = f"one launch with tiles of {plan.kernel}" if plan.kernel else "a launch per region"
     typer.echo(
-        f"{case.op} on {case.ranks} ranks, {case.dtype}\n"
+        f"{case.op} on {case.ranks} ranks, {case.operands}\n"
         f"Shape:   {case.rows}x{case.n}x{case.k} global, {local} local (MxNxK)\n"
         f"Backend: {setting.backend} over {setting.transport}{sms}\n"
         f"Link:    {link.bandwidth / 1e9:g} GB/s and {link.latency * 1e6:g} us, "
@@ -67,6 +67,8 @@ def _print_explanation(case: Case, sent_type: str, setting: Setting) -> None:
     typer.echo("\nThe ranks' parts of D = A @ B:\n")
     print_table(explanation.holdings(), figures=["rank", "sends"])
     blocks = f"; block r is rank r's share of D's {'columns' if case.columns else 'rows'}"
+    if case.scaling and case.collective == "gather":
+        sent_type = f"{case.dtype} with each row's scales"
     typer.echo(
         f"\nWhat is sent, in {sent_type}. Ranks count modulo {case.ranks}"
         f"{blocks * (case.collective != 'gather')}:\n"
@@ -87,6 +89,8 @@ def explain(
     shape: flags.Shapes = None,
     suite: flags.Suite = None,
     dtype: flags.Dtype = "bf16",
+    scaling: flags.Scaling = None,
+    sparse: flags.Sparse = False,
     schedule: flags.Schedule = "auto",
     reduce_dtype: ReduceDtype = None,
     backend: Annotated[str | None, typer.Option(help="hopper, portable or cpu.")] = None,
@@ -111,11 +115,13 @@ def explain(
         ranks=ranks,
         batches=batches,
         dtype=dtype,
+        scaling=scaling,
+        sparse=sparse,
         schedule=schedule,
     )
     if reduce_dtype is not None and cases[0].collective == "gather":
         raise ValueError("--reduce-dtype needs --op gemm_reduce_scatter or gemm_all_reduce")
-    sent_type = parse_wider_dtype("--reduce-dtype", reduce_dtype, cases[0].dtype)
+    sent_type = parse_wider_dtype("--reduce-dtype", reduce_dtype, cases[0].result_dtype)
     link = _link(CPU_LINK if backend == "cpu" else NVLINK, link_bandwidth, link_latency)
     setting = _setting(backend, cases[0].dtype, transport, link, sms)
     for index, case in enumerate(cases):

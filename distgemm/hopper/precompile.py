@@ -17,8 +17,11 @@ _LINK_PROBE = KernelConfig(LARGEST_SENT_TILING, Variant(role="scatter"))
 
 def variants_for_calls(local: Variant, sent_type: str) -> set[Variant]:
     """What the four operations launch for calls like that local one, with any number of rows."""
+    if local.grouping:  # no distributed operation has groups
+        return {local}
     # A reduction's epilogue follows the sum, so its products have none.
     partial = Variant(local.dtype, sent_type, "local", local.a_k_major, local.b_k_major)
+    partial = partial._replace(form=local.form, b_dtype=local.b_dtype)
     as_given = {local, partial, partial._replace(role="scatter")}
     # A single row is contiguous along K in either layout, and so is a gathered `a`.
     along_k = {variant._replace(a_k_major=True) for variant in as_given}
@@ -43,7 +46,8 @@ def recipes_for(variants: Iterable[Variant]) -> list[Recipe]:
     for variant in variants:
         recipes += [config.recipe() for config in configs_for(variant)]
         if variant.role != "local":
-            sent_type = variant.dtype if variant.role == "gather" else variant.output
+            gathered = "bfloat16" if variant.scaled else variant.dtype  # FP8 travels in pairs
+            sent_type = gathered if variant.role == "gather" else variant.output
             recipes.append(round_kernels.recipe(sent_type))
     return list(dict.fromkeys(recipes))
 
