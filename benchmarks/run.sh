@@ -1,29 +1,59 @@
 #!/bin/sh
-# Measures everything in docs/performance.md on one Hopper GPU, into benchmarks/results/.
+# Measures docs/performance.md's figures on one Hopper GPU, into benchmarks/results/.
+# Usage: run.sh [PART ...], by default all of them. The last, `tables`, needs no GPU.
 set -eu
-results=$(dirname "$0")/results
-mkdir -p "$results"
+here=$(dirname "$0")
+parts="gemm gemm-nn gemm-tn gemm-relu gemm-gelu gemm-silu gemm-swiglu fp8-tensor fp8-row fp8-block
+grouped-even grouped-skewed sparse paced paced-fp8 scaled mlp scatter beside host-time tables"
 
 bench() {
-    name=$1
-    shift
-    python -m distgemm bench --json "$results/$name.json" "$@"
+    python -m distgemm bench --json "$here/results/$part.json" "$@"
 }
 
-bench gemm --op gemm --suite all
-for layout in nn tn; do
-    bench "gemm-$layout" --op gemm --suite all --layout $layout --rounds 3
+suite() {
+    bench --suite all --rounds 3 "$@"
+}
+
+# Eight large experts, Mixtral's up projections over 8 ranks, and many small experts.
+grouped() {
+    bench --rounds 3 "$@" --groups 8 --shape 16384x4096x4096 --groups 8 --shape 8192x3584x4096 \
+        --groups 32 --shape 16384x7168x2048 --groups 128 --shape 16384x1536x2048
+}
+
+measure() {
+    case $part in
+    gemm) bench --op gemm --suite all ;;
+    gemm-nn | gemm-tn) suite --op gemm --layout "${part#gemm-}" ;;
+    gemm-relu | gemm-gelu | gemm-silu) suite --op gemm --bias --activation "${part#gemm-}" ;;
+    gemm-swiglu) suite --op gemm --activation swiglu ;;
+    fp8-*) suite --op gemm --dtype e4m3 --scaling "${part#fp8-}" ;;
+    grouped-even) grouped ;;
+    grouped-skewed) grouped --skew ;;
+    sparse)
+        bench --op gemm --sparse --rounds 3 --shape 8192x8192x8192 --shape 4096x4096x4096 \
+            --shape 8192x7168x8192 --shape 2048x7168x8192 --shape 64x7168x8192
+        ;;
+    paced | scaled) suite --rig "$part" ;;
+    paced-fp8) suite --rig paced --dtype e4m3 ;;
+    mlp) bench --rig scaled --op mlp --shape 8192x28672x8192 --rounds 3 ;;
+    scatter) # on which other libraries' overlap has lost to no overlap at all
+        bench --rig scaled --op gemm_reduce_scatter --rounds 3 --shape 16384x2048x16384 \
+            --shape 1024x8192x28672 --shape 2048x8192x28672 --shape 4096x8192x28672 \
+            --shape 8192x8192x28672
+        ;;
+    beside) python "$here/beside_another_kernel.py" ;;
+    host-time) python -m distgemm run -n 2 "$here/host_time.py" ;;
+    tables) python "$here/tables.py" ;;
+    esac
+}
+
+for part; do
+    if ! printf '%s\n' $parts | grep -qxF -- "$part"; then
+        echo "run.sh: there is no part $part. There are:" $parts >&2
+        exit 2
+    fi
 done
-for activation in relu gelu silu; do
-    bench "gemm-$activation" --op gemm --suite all --bias --activation $activation --rounds 3
+mkdir -p "$here/results"
+for part in ${*:-$parts}; do
+    measure
 done
-bench gemm-swiglu --op gemm --suite all --activation swiglu --rounds 3
-bench paced --rig paced --suite all --rounds 3
-bench scaled --rig scaled --suite all --rounds 3
-bench mlp --rig scaled --op mlp --shape 8192x28672x8192 --rounds 3
-# Scatters on which other libraries' overlap has lost to no overlap at all.
-bench scatter --rig scaled --op gemm_reduce_scatter --rounds 3 --shape 16384x2048x16384 \
-    --shape 1024x8192x28672 --shape 2048x8192x28672 --shape 4096x8192x28672 --shape 8192x8192x28672
-python "$(dirname "$0")/beside_another_kernel.py"
-python -m distgemm run -n 2 "$(dirname "$0")/host_time.py"
-python "$(dirname "$0")/tables.py"

@@ -1,6 +1,7 @@
 """Rewrites the tables of docs/performance.md from benchmarks/results/.
 
-A table stands between `<!-- results: NAME -->` and `<!-- end -->`.
+A table stands between `<!-- results: NAME ... -->` and `<!-- end -->`. The first name picks its
+kind from `TABLES`.
 """
 
 import itertools
@@ -12,6 +13,17 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "performance.md"
 SCORED_ROWS = 512  # fewer rows measure latency, which a floor of bandwidth and FLOPs ignores
+
+# A label, a statistic of the speed-ups, and the fewest rows of the shapes that count.
+SUMMARIES = [
+    ("geometric mean", statistics.geometric_mean, 1),
+    ("the same, M ≥ 2048", statistics.geometric_mean, 2048),
+    ("lowest", min, 1),
+]
+SCORED_SUMMARIES = [
+    (f"geometric mean, M ≥ {SCORED_ROWS}", statistics.geometric_mean, SCORED_ROWS),
+    (f"lowest, M ≥ {SCORED_ROWS}", min, SCORED_ROWS),
+]
 
 
 def results_of(name):
@@ -31,32 +43,49 @@ def microseconds(seconds):
     return f"{seconds * 1e6:.1f}" if seconds < 1e-4 else f"{seconds * 1e6:.0f}"
 
 
-def speed_up(result):
-    seconds = result["seconds"]
-    return min(t for name, t in seconds.items() if name.startswith("torch")) / seconds["distgemm"]
+def fastest(seconds, *prefixes):
+    return min(time for name, time in seconds.items() if name.startswith(prefixes))
 
 
-def local_table(names):
-    """The first file gives the times, and each file a column of speed-ups."""
+def speed_up(result, rival="torch"):
+    return fastest(result["seconds"], rival) / result["seconds"]["distgemm"]
+
+
+def teraflops(result):
+    m, n, k = result["local"]
+    return f"{2 * m * n * k / result['seconds']['distgemm'] / 1e12:.0f}"
+
+
+def times(result, rival):
+    return {
+        f"{rival} µs": microseconds(fastest(result["seconds"], "torch")),
+        "ours µs": microseconds(result["seconds"]["distgemm"]),
+        "TFLOP/s": teraflops(result),
+    }
+
+
+def notes_of(names):
+    """Each note once, with its shapes unless it holds for the whole file."""
+    lines = []
+    for name in names:
+        results = results_of(name)
+        for note in dict.fromkeys(note for result in results for note in result.get("notes", ())):
+            shapes = [shape(result) for result in results if note in result["notes"]]
+            where = "" if len(shapes) == len(results) else f" at {', '.join(shapes)}"
+            lines.append(f"In `{name}`{where}, {note.rstrip('.')}.")
+    return lines
+
+
+def speed_up_table(names, summaries, lead=lambda result: {}):
+    """Each file gives a column of speed-ups, and the first also the columns of `lead`."""
     files = {name: results_of(name) for name in names}
-    rows = []
-    for same_shape in zip(*files.values(), strict=True):
-        first = same_shape[0]
-        (m, n, k), seconds = first["local"], first["seconds"]
-        rows.append(
-            {
-                "M x N x K": shape(first),
-                "cuBLAS µs": microseconds(seconds["torch"]),
-                "ours µs": microseconds(seconds["distgemm"]),
-                "TFLOP/s": f"{2 * m * n * k / seconds['distgemm'] / 1e12:.0f}",
-            }
-            | {name: f"{speed_up(one):.3f}" for name, one in zip(files, same_shape, strict=True)}
-        )
-    for label, summarise, least_rows in [
-        ("geometric mean", statistics.geometric_mean, 1),
-        ("the same, M ≥ 2048", statistics.geometric_mean, 2048),
-        ("lowest", min, 1),
-    ]:
+    rows = [
+        {"M x N x K": shape(same_shape[0])}
+        | lead(same_shape[0])
+        | {name: f"{speed_up(one):.3f}" for name, one in zip(files, same_shape, strict=True)}
+        for same_shape in zip(*files.values(), strict=True)
+    ]
+    for label, summarise, least_rows in summaries:
         row = dict.fromkeys(rows[0], "") | {"M x N x K": f"**{label}**"}
         for name, results in files.items():
             scored = [speed_up(one) for one in results if one["local"][0] >= least_rows]
@@ -65,8 +94,49 @@ def local_table(names):
     return table(rows)
 
 
+def local_table(*names):
+    return speed_up_table(names, SUMMARIES, lambda result: times(result, "cuBLAS"))
+
+
+def epilogue_table(*names):
+    return speed_up_table(names, SUMMARIES)
+
+
+def fp8_table(*names):
+    return speed_up_table(names, SCORED_SUMMARIES, lambda result: times(result, "cuBLAS"))
+
+
+def grouped_table(*names):
+    rows = [
+        {
+            "M x N x K": shape(result),
+            "groups": str(result["case"]["groups"]),
+            "sizes": "skewed" if result["case"]["skew"] else "even",
+            **times(result, "torch"),
+            "speed-up": f"{speed_up(result):.3f}",
+        }
+        for name in names
+        for result in results_of(name)
+    ]
+    return table(rows)
+
+
+def sparse_table(name):
+    rows = [
+        {
+            "M x N x K": shape(result),
+            "dense cuBLAS µs": microseconds(result["seconds"]["dense"]),
+            **times(result, "cuSPARSELt"),
+            "over cuSPARSELt": f"{speed_up(result):.3f}",
+            "over dense": f"{speed_up(result, 'dense'):.3f}",
+        }
+        for result in results_of(name)
+    ]
+    return table(rows)
+
+
 def floor(seconds):
-    return max(min(seconds["our gemm"], seconds["library gemm"]), seconds["transfer"])
+    return max(fastest(seconds, "our gemm", "library gemm"), seconds["transfer"])
 
 
 def baseline(seconds):
@@ -75,7 +145,7 @@ def baseline(seconds):
 
 def distributed_row(result):
     seconds = result["seconds"]
-    times = {
+    columns = {
         "ours": "distgemm",
         "our GEMM": "our gemm",
         "cuBLAS": "library gemm",
@@ -86,7 +156,7 @@ def distributed_row(result):
     return {
         "local M x N x K": shape(result),
         "schedule": result["schedule"],
-        **{heading: microseconds(seconds[name]) for heading, name in times.items()},
+        **{heading: microseconds(fastest(seconds, name)) for heading, name in columns.items()},
         "/ floor": f"{seconds['distgemm'] / floor(seconds):.3f}",
         "speed-up": f"{baseline(seconds) / seconds['distgemm']:.3f}",
     }
@@ -117,10 +187,21 @@ def distributed_tables(name):
     return "\n\n".join(parts)
 
 
+# By how the first name starts. Any other is a distributed run's.
+TABLES = {
+    "gemm-": epilogue_table,
+    "gemm": local_table,
+    "fp8": fp8_table,
+    "grouped": grouped_table,
+    "sparse": sparse_table,
+}
+
+
 def refreshed(page):
     def replace(found):
         names = found[2].split()
-        text = local_table(names) if names[0] == "gemm" else distributed_tables(*names)
+        kind = next((kind for kind in TABLES if names[0].startswith(kind)), None)
+        text = "\n\n".join([TABLES.get(kind, distributed_tables)(*names), *notes_of(names)])
         return f"{found[1]}\n{text}\n<!-- end -->"
 
     return re.sub(r"(<!-- results: (.*?) -->).*?<!-- end -->", replace, page, flags=re.DOTALL)
