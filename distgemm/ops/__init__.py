@@ -6,6 +6,7 @@ from typing import Any, Unpack
 import torch
 
 from ..autograd import dispatch as _dispatch
+from ..autograd import grouped as _grouped_op
 from ..group import Group
 from . import gather as _gather
 from . import grouped as _grouped
@@ -51,6 +52,8 @@ def grouped_gemm(
     `[G, M, N]`, with groups of K. `a [G, M, K]` and `b [K, N]` give `[M, N]`, with groups of
     columns. It takes `gemm`'s keywords, except `bias` and `c`.
     """
+    if _dispatch.is_needed(a, b, keywords):
+        return _grouped_op.run(a, b, offs, return_preactivations, keywords)
     return _grouped.grouped_gemm(
         a, b, offs=offs, return_preactivations=return_preactivations, **keywords
     )
