@@ -1,6 +1,7 @@
 """Takes a group's agreed calls to a backend, and remembers what it prepared for them."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -77,6 +78,7 @@ class Runner:
         self.last_plan: Plan | None = None
         self._prepared: Recent[object, Prepared] = Recent(_PLANS_KEPT)
         self._executors: Recent[object, Executor] = Recent(_EXECUTORS_KEPT, self._release)
+        self._rounds: Recent[object, Round] = Recent(_EXECUTORS_KEPT, lambda old: old.release())
         self.repeats: Recent[object, Any] = Recent(_EXECUTORS_KEPT)  # the operations' short cuts
 
     def _release(self, executor: Executor) -> None:
@@ -115,6 +117,16 @@ class Runner:
         programs = build_programs(problem, plan.schedule, plan.chunking)
         self.transport.reserve(max(program.elements for program in programs) * task.element_size)
         return Prepared(task, plan, programs[self.transport.rank])
+
+    def open(self, programs: Sequence[Program], dtype: torch.dtype) -> Round:
+        """A round for an operation that runs the actions itself. All ranks must call."""
+        self.transport.reserve(max(program.elements for program in programs) * dtype.itemsize)
+        program = programs[self.transport.rank]
+        key = program, dtype, self.sms
+        with self.poison_on_error, self.transport.current():
+            return self._rounds.get(key) or self._rounds.put(
+                key, self.transport.open(program, dtype)
+            )
 
     def run(self, prepared: Prepared, work: Work) -> Multiply | None:
         """May return a quicker form for these layouts, which reads only the tensors' addresses."""
@@ -193,6 +205,7 @@ class Runner:
         """Drops what was prepared for earlier calls."""
         self._prepared.clear()
         self._executors.clear()
+        self._rounds.clear()
 
     def close(self) -> None:
         try:

@@ -5,11 +5,13 @@ They share two jobs, because a rank takes ten seconds to import torch's compiler
 
 import pytest
 
+from tests.programs import experts
 from tests.ranks import PROGRAMS, ROOT, assert_sections_pass, run_in_one_job, run_sections
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECTIONS = {
     "gradients": ["gathers", "reductions", "lists", "autocast", "bad_arguments", "compiled"],
+    "experts": [section.__name__ for section in experts.SECTIONS],
     "layers": [
         "layer_pairs",
         "lists",

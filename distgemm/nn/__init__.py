@@ -1,6 +1,7 @@
 """Tensor-parallel layers, and what training and saving them takes. See docs/layers.md."""
 
 from .checkpoints import full_state_dict, load_safetensors
+from .experts import MixtureOfExperts
 from .gradients import clip_grad_norm_, sum_gradients
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .mlp import GatedMLP
@@ -9,6 +10,7 @@ from .plans import parallelize
 __all__ = [
     "ColumnParallelLinear",
     "GatedMLP",
+    "MixtureOfExperts",
     "RowParallelLinear",
     "clip_grad_norm_",
     "full_state_dict",

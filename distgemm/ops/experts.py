@@ -1,0 +1,224 @@
+"""A mixture of experts, forward and backward. Each pass is one round, in slabs of tokens."""
+
+import marshal
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from ..autograd.swiglu import swiglu_backward
+from ..backends import slabs
+from ..backends.local import run_locally
+from ..backends.pipeline import Pipeline
+from ..backends.work import Work
+from ..dtypes import DTYPES, is_supported, name_of
+from ..encoding import Encoding
+from ..epilogue import Epilogue
+from ..errors import MismatchError
+from ..group import Group
+from ..planner import Plan
+from ..schedules.program import Chunking, Problem
+from . import signature
+from .routing import Routes, Tokens, pack, packed_width, padded
+
+# Each slab reads every expert's weights again, which this many rows of each hide.
+_ROWS_PER_EXPERT = 512
+_MOST_SLABS = 4  # each costs the host a score of launches
+_REPORTED_AS = "all_gather_gemm"  # a call's id has room for the four operations only
+
+
+class Inputs(NamedTuple):
+    """This rank's tokens with their routing, and its slice of every expert."""
+
+    x: torch.Tensor  # [tokens, hidden]
+    indices: torch.Tensor  # [tokens, top_k]
+    weights: torch.Tensor  # [tokens, top_k]
+    gate: torch.Tensor  # [experts, features, hidden]
+    up: torch.Tensor  # [experts, features, hidden]
+    down: torch.Tensor  # [experts, hidden, features]
+
+    def check(self, device: torch.device) -> None:
+        names = "x", "expert_indices", "expert_weights", "gate_proj", "up_proj", "down_proj"
+        for name, tensor in zip(names, self, strict=True):
+            if not isinstance(tensor, torch.Tensor):
+                raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+            if tensor.device != device:
+                raise ValueError(f"{name} is on {tensor.device}, but the call runs on {device}")
+        x, indices, weights, *experts = self
+        if not is_supported(x.dtype) or any(weight.dtype != x.dtype for weight in experts):
+            raise TypeError(
+                f"x has dtype {x.dtype} and the experts {self.gate.dtype}; "
+                f"all need the same one of {', '.join(DTYPES)}"
+            )
+        if indices.dtype not in (torch.int32, torch.int64) or not weights.is_floating_point():
+            raise TypeError(
+                "expert_indices must be int32 or int64 and expert_weights floating point, "
+                f"not {indices.dtype} and {weights.dtype}"
+            )
+        if x.shape[1:] != self.gate.shape[2:]:
+            raise ValueError(
+                f"x has shape {tuple(x.shape)}, but must be [tokens, {self.gate.shape[2]}]"
+            )
+        fits = indices.dim() == 2 and len(indices) == len(x) and indices.shape[1] > 0
+        if not fits or weights.shape != indices.shape:
+            raise ValueError(
+                f"expert_indices and expert_weights must both be [{len(x)}, top_k], "
+                f"not {tuple(indices.shape)} and {tuple(weights.shape)}"
+            )
+
+
+def slabs_for(routes: int, experts: int) -> int:
+    return max(1, min(_MOST_SLABS, routes // (experts * _ROWS_PER_EXPERT)))
+
+
+class _Pass:
+    """One call, once the ranks have agreed on it. Making it raises on every rank or on none."""
+
+    def __init__(
+        self, name: str, inputs: Inputs, group: Group, sizes: Sequence[int], count: int | None
+    ) -> None:
+        self.runner = runner = group._runner
+        self._inputs, self._sizes = inputs, tuple(sizes)
+        try:
+            inputs.check(group.device)
+        except (TypeError, ValueError) as error:
+            signature.reject(runner.agreement, _REPORTED_AS, error)
+        self._experts, _, self._hidden = inputs.gate.shape
+        self._top_k = inputs.indices.shape[1]
+        self._agree(name, count)
+
+        backend = runner.backend_for(name_of(inputs.x.dtype))
+        self._multiply = runner.multiply_on(backend)
+        self._count = count or slabs_for(sum(sizes) * self._top_k, self._experts)
+        self._count = max(1, min(self._count, max(sizes))) if group.size > 1 else 1
+        why = "slabs of tokens, " + ("as asked for" if count else "by the rows of each expert")
+        runner.last_plan = Plan(
+            "direct", backend, runner.transport.name, Chunking(self._count), None, math.nan, why
+        )
+
+    def _agree(self, name: str, count: int | None) -> None:
+        x = self._inputs.x
+        shared = {
+            "dtype": name_of(x.dtype),
+            "hidden_size": self._hidden,
+            "num_experts": self._experts,
+            "top_k": self._top_k,
+            "sizes": list(self._sizes),
+            "slabs": count,
+            "being captured in a graph": self.runner.transport.is_capturing(),
+        }
+        local = signature.Local((len(x),), (), (), given=[], sms=0, blocked=False)
+        message = marshal.dumps((name, shared, tuple(local)), 2)
+        _, ranks = signature.compare(self.runner.agreement.exchange(message, _REPORTED_AS))
+        if (held := [rank.a_shape[0] for rank in ranks]) != shared["sizes"]:
+            raise MismatchError(
+                f"{name}: the ranks hold {held} tokens, not sizes={shared['sizes']}"
+            )
+
+    def pipeline(self, vectors: int, result_width: int) -> Pipeline:
+        """For tokens of so many vectors. It may grow the group's memory."""
+        problem = Problem("scatter", self._sizes, result_width, regathers=True)
+        round, dtype = None, self._inputs.x.dtype
+        if problem.ranks > 1 and problem.whole.area:
+            width = packed_width(self._top_k, self._hidden, vectors, dtype)
+            round = self.runner.open(slabs.build(problem, self._count, width), dtype)
+        return Pipeline(round, slabs.cut(problem, self._count), self.runner.agreement.call)
+
+    def pack(self, *vectors: torch.Tensor) -> torch.Tensor:
+        return pack(vectors, self._inputs.indices, self._inputs.weights, self._experts)
+
+    def unpack(self, rows: torch.Tensor) -> tuple[Tokens, Routes]:
+        tokens = Tokens(rows, self._top_k, self._hidden)
+        return tokens, Routes(tokens.indices, self._experts)
+
+    def for_each_route(self, width: int) -> torch.Tensor:
+        return self._inputs.x.new_empty((sum(self._sizes), self._top_k, width))
+
+    def multiply(
+        self,
+        a: torch.Tensor,
+        bs: Sequence[torch.Tensor],
+        routes: Routes,
+        preactivations: Sequence[torch.Tensor] = (),
+    ) -> torch.Tensor:
+        """A grouped GEMM on the group's backend and SMs. Two `bs` are a swiglu's."""
+        groups = () if bs[0].dim() == 3 else (self._experts,)
+        result = a.new_empty((*groups, len(a), bs[0].shape[-1]))
+        activation = "swiglu" if len(bs) == 2 else None
+        epilogue = Epilogue(activation=activation, encoding=Encoding(offsets=routes.ends))
+        run_locally(self._multiply, Work(a, bs, [result, *preactivations], epilogue))
+        return result
+
+
+@torch.no_grad()
+def forward(
+    inputs: Inputs, group: Group, sizes: Sequence[int], count: int | None, keeps: bool
+) -> list[torch.Tensor]:
+    """The result, and with `keeps` the two pre-activations, sorted within each of `count` slabs."""
+    call = _Pass("MixtureOfExperts", inputs, group, sizes, count)
+    x, _, _, gate, up, down = inputs
+    pipeline = call.pipeline(1, x.shape[1])
+
+    def apply_experts(rows: torch.Tensor, place: slice) -> torch.Tensor:
+        tokens, routes = call.unpack(rows)
+        own = [whole[place].flatten(0, 1) for whole in kept]
+        hidden = call.multiply(routes.spread(tokens.vector(0)), [gate.mT, up.mT], routes, own)
+        hidden.mul_(routes.sort(tokens.weights[..., None]))  # here a rank has the fewest features
+        return routes.unsort(call.multiply(hidden, [down.mT], routes)).sum(1, dtype=x.dtype)
+
+    with call.runner.poison_on_error, call.runner.transport.current():
+        kept = [call.for_each_route(gate.shape[1]) for _ in range(2 * keeps)]
+        pipeline.run(call.pack(x), apply_experts)
+        return [pipeline.finish(), *kept]
+
+
+@torch.no_grad()
+def backward(
+    inputs: Inputs,
+    group: Group,
+    sizes: Sequence[int],
+    count: int | None,
+    trains_experts: bool,
+    grad: torch.Tensor,
+    kept: Sequence[torch.Tensor],
+) -> list[torch.Tensor]:
+    """The gradients of `x` and the routing weights side by side, then those of the experts."""
+    name = f"the backward pass of {'trained' if trains_experts else 'frozen'} experts"
+    call = _Pass(name, inputs, group, sizes, count)
+    x, indices, _, gate, up, down = inputs
+    widths = [x.shape[1], indices.shape[1]]
+    vectors = [grad, x] if trains_experts else [grad]
+    pipeline = call.pipeline(len(vectors), padded(sum(widths)))
+
+    def differentiate(rows: torch.Tensor, place: slice) -> torch.Tensor:
+        tokens, routes = call.unpack(rows)
+        of_gate, of_up = (whole[place].flatten(0, 1) for whole in kept)
+        hidden, weights = F.silu(of_gate).mul_(of_up), routes.sort(tokens.weights[..., None])
+        grad_hidden = call.multiply(routes.spread(tokens.vector(0)), [down], routes)
+        grad_weights = (grad_hidden.float() * hidden).sum(1, keepdim=True)
+        grad_weights.masked_fill_(weights.isnan(), torch.nan)  # an index was out of range
+        grad_joined = swiglu_backward(grad_hidden.mul_(weights), of_gate, of_up)
+        if trains_experts:
+            routes.unsort(grad_joined, out=all_grad_joined[place])
+            routes.unsort(hidden.mul_(weights), out=all_hidden[place])
+        partial = rows.new_empty((len(rows), padded(sum(widths))))
+        of_x, of_weights = torch.split(partial[:, : sum(widths)], widths, 1)
+        torch.sum(routes.unsort(call.multiply(grad_joined, [joined], routes)), 1, out=of_x)
+        of_weights.copy_(routes.unsort(grad_weights)[..., 0])
+        return partial
+
+    with call.runner.poison_on_error, call.runner.transport.current():
+        joined, features = torch.cat([gate, up], 1), gate.shape[1] * trains_experts
+        all_grad_joined, all_hidden = map(call.for_each_route, (2 * features, features))
+        rows = pipeline.run(call.pack(*vectors), differentiate)
+        grads = []
+        if trains_experts:  # over all slabs at once, or each would pass over these gradients
+            tokens, routes = call.unpack(rows)
+            spread = routes.spread(tokens.vector(1))
+            halves = routes.sort(all_grad_joined).tensor_split(2, 1)
+            grads = [call.multiply(half.T, [spread], routes) for half in halves]
+            spread = routes.spread(tokens.vector(0))
+            grads.append(call.multiply(spread.T, [routes.sort(all_hidden)], routes))
+        return [pipeline.finish([grad.flatten(0, 1) for grad in grads]), *grads]
