@@ -75,6 +75,7 @@ static_assert(kStrips * 16 * kTeamWarps == kTileM * kColumnShares, "warps must c
 static_assert(kBoxesPerStrip * kBoxColumns == kStoredColumns, "boxes must cover a strip");
 static_assert(!kTransposed || (kSplits == 1 && kStoredColumns % 64 == 0),
               "four warps transpose 64 columns together");
+static_assert(!kHasScales || kStrips == 1, "partial sums take the registers of a second strip");
 static_assert(kGrouping == kUngrouped || (kTeams == 1 && kSplits == 1 && kRole == kLocal),
               "only the loader knows a group's tiles");
 static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <= 512, "setmaxnreg would hang");

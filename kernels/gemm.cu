@@ -1,8 +1,8 @@
 // The persistent, warp-specialised Hopper GEMM.
 //
-// Warpgroup 0 produces: warp 0 loads; in a gather the others may push the shard; in a scatter warp
-// 1 sends, and warps 2 and 3 add what has arrived. The other warpgroups consume: they multiply, and
-// write or stage the tiles.
+// Warpgroup 0 produces. Warp 0 loads, and with FP8 warp 3 loads the scales. In a gather the others
+// may push the shard; in a scatter warp 1 sends, and the others add what has arrived. The other
+// warpgroups consume: they multiply, and write or stage the tiles.
 #include "epilogue.cuh"
 #include "loader.cuh"
 #include "mainloop.cuh"
@@ -19,6 +19,8 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
     ResultWriter writer{arguments, shared.boxes[warp], team_warp};
     Accumulators accumulators;
     Cursor cursor;
+    ScaleReader scales{shared};
+    if constexpr (kTakesTurns) start_turns(warp / 4);
     cursor.skip(team * steps);
     u32 parity = 0;
     for (int index = first_tile() + team * cluster_count();;
@@ -38,7 +40,7 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
             if constexpr (kHasBias) bias.fetch(arguments.epilogue, tile, team_warp);
         };
         trace_start(team_warp == 0, index, kMultiplying);
-        multiply(accumulators, shared, cursor, steps, team_warp, seat, early, late);
+        multiply(accumulators, shared, cursor, scales, steps, team_warp, seat, early, late);
         trace_end(team_warp == 0, index, kMultiplying, tile.row, tile.column);
         trace_start(team_warp == 0, index, kWriting);
         if constexpr (kTeams > 1) cursor.skip(steps);
@@ -84,7 +86,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClus
     if (warp < 4) {
         if constexpr (kConsumers > 1) shrink_registers<kProducerRegisters>();
         if (warp == 0) {
-            if (kHasScales || elect_one()) run_loader(arguments, shared);
+            if (elect_one()) run_loader(arguments, shared);
+        } else if (kHasScales && warp == 3) {
+            if constexpr (kHasScales) run_scale_loader(arguments, shared);
         } else if constexpr (kRole == kGather) {
             run_pusher(arguments.tables);
         } else if constexpr (kRole == kScatter) {

@@ -1,5 +1,4 @@
-// The loader fills the stages, and in a gather waits for chunks as it needs them. It is one thread,
-// or with scales to load, a warp.
+// The loader: one thread that fills the stages, and in a gather waits for chunks as it needs them.
 #pragma once
 #include "loads.cuh"
 #include "tiles.cuh"
@@ -25,16 +24,13 @@ struct ChunkGate {
             if (passed & bit) continue;
             const u64 start = trace_clock();
             wait_for_flag(tables.control, wait);
-            trace_wait(!kHasScales || lane() == 0, kHasScales ? kWholeWarp : 1u << lane(),
-                       kAwaitingChunk, start, wait.flag, wait.sender);
+            trace_wait(true, 1u << lane(), kAwaitingChunk, start, wait.flag, wait.sender);
             fence_async_global();
             passed |= bit;
         }
         due = 0x7fffffff;
     }
 };
-
-DG_INLINE bool leads_loader() { return !kHasScales || elect_one(); }
 
 // The weights need not wait for a gather's chunks.
 DG_INLINE void prefetch_weights(const GemmArguments& arguments, const Tile& tile, Seat seat) {
@@ -68,53 +64,27 @@ DG_INLINE void run_loader(const GemmArguments& arguments, Shared& shared) {
     bool has_tile = walk.reach(first_tile(), seat);
     if constexpr (kGrouping == kUngrouped) follow_previous_kernel();
     if constexpr (kRole == kGather && kForm != kSparse)
-        if (leads_loader()) prefetch_weights(arguments, walk.tile, seat);
+        prefetch_weights(arguments, walk.tile, seat);
 
     ChunkGate gate{arguments.tables};
-    Cursor cursor, previous_end;
-    bool backwards = false;
-    for (int index = first_tile(); has_tile;) {
+    Cursor cursor;
+    for (int index = first_tile(); has_tile;
+         has_tile = walk.reach(index += cluster_count(), seat)) {
         const int positions = walk.steps() * kSplits;
-        const int blocks = kGrouping == kGroupsOfDepth ? positions : arguments.k_blocks;
-        int first_block = -1;
-        if constexpr (kRole == kGather) {
-            const ListedTile listed = listed_tile(arguments, index, seat);
-            gate.start(listed);
-            first_block = listed.first_k_block;
-        }
+        if constexpr (kRole == kGather) gate.start(listed_tile(arguments, index, seat));
 #pragma unroll 1
         for (int position = seat.split; position < positions; position += kSplits) {
             if constexpr (kRole == kGather) gate.reach(position);
-            int block = first_block >= 0 ? first_block + position
-                        : backwards      ? blocks - 1 - position
-                                         : position;
-            if (block >= blocks) block -= blocks;
-            // A short split loads zeros from past the end.
-            if (position >= blocks || walk.is_padding()) block = blocks;
-            const bool last = position + kSplits >= positions;
+            const int block = walk.block_at(position);
             shared.stage_emptied[cursor.stage].wait(cursor.parity ^ 1);
-            if (kForm == kScaled && last) {
-                // There is room for one tile's scales, which a short K could overtake.
-                if (walk.steps() < kStages && index != first_tile())
-                    shared.stage_emptied[previous_end.stage].wait(previous_end.parity);
-                previous_end = cursor;
-            }
-            if (kForm == kBlockScaled || (kForm == kScaled && last))
-                load_scales(arguments, shared.scales_of(cursor.stage),
-                            shared.stage_filled[cursor.stage], walk.tile, block);
-            if (leads_loader()) {
-                if (kGrouping != kUngrouped) shared.steps[cursor.stage] = positions;
-                if (last) shared.tiles[cursor.stage] = walk.tile_for_consumers();
-                load_block(walk, shared, cursor.stage, block, seat);
-            }
+            if constexpr (kGrouping != kUngrouped) shared.steps[cursor.stage] = positions;
+            if (position + kSplits >= positions)
+                shared.tiles[cursor.stage] = walk.tile_for_consumers();
+            load_block(walk, shared, cursor.stage, block, seat);
             cursor.advance();
         }
-        index += cluster_count();
-        has_tile = walk.reach(index, seat);
-        // The next wave starts at the end of K that is still in L2.
-        backwards = !backwards;
     }
-    if (kGrouping != kUngrouped && leads_loader()) {
+    if constexpr (kGrouping != kUngrouped) {
         shared.stage_emptied[cursor.stage].wait(cursor.parity ^ 1);
         shared.steps[cursor.stage] = 0;
         shared.stage_filled[cursor.stage].arrive();

@@ -71,26 +71,3 @@ DG_INLINE void fill_stage(const GemmArguments& arguments, Stage& stage, Barrier&
                                                      filled, arguments.b_policy, sharing_b);
                        });
 }
-
-// A whole warp loads the scales, word by word, so that they may have any strides. It comes before
-// `fill_stage`, whose arrival could otherwise complete the phase.
-DG_INLINE void load_scales(const GemmArguments& arguments, Scales& scales, Barrier& filled,
-                           const Tile& tile, int k_block) {
-    const Matrix& of_a = arguments.a_scale;
-    k_block = kForm == kBlockScaled ? min(k_block, arguments.k_blocks - 1) : 0;
-#pragma unroll
-    for (int row = 0; row < kTileM; row += 32)
-        load_word_async(&scales.rows[row + lane()],
-                        of_a.at(min(tile.row + row + lane(), of_a.rows - 1), k_block, tile.batch));
-#pragma unroll 1
-    for (int index = lane(); index < kTileN / kColumnsPerScale; index += 32) {
-        const int offset = index * kColumnsPerScale;
-        const Matrix& of_b = arguments.b_sides[kGated ? offset / kOutputColumns : tile.panel];
-        const int column =
-            (tile.column + offset % kOutputColumns) / (kForm == kBlockScaled ? kScaleBlock : 1);
-        load_word_async(&scales.columns[index],
-                        of_b.at(k_block, min(column, of_b.columns - 1), tile.batch));
-    }
-    filled.await_words();
-    __syncwarp();
-}

@@ -3,7 +3,6 @@
 #include "products.cuh"
 
 DG_INLINE void release_stage(Shared& shared, u32 stage, Seat seat) {
-    if constexpr (kHasScales) __syncwarp();  // all lanes have read the scales
     if (lane() >= kSharers) return;
     if constexpr (kSharers > 1)
         shared.stage_emptied[stage].arrive_in_cta(seat.split * kSharers + lane());
@@ -14,26 +13,34 @@ DG_INLINE void release_stage(Shared& shared, u32 stage, Seat seat) {
 // Other work hides behind the tensor cores: `early(i)` for each held box during the first steps,
 // and `late(tile)` once everything is issued.
 template <class Early, class Late>
-DG_INLINE void multiply(Accumulators& accumulators, Shared& shared, Cursor& cursor, int steps,
-                        int team_warp, Seat seat, Early early, Late late) {
+DG_INLINE void multiply(Accumulators& accumulators, Shared& shared, Cursor& cursor,
+                        ScaleReader& scales, int steps, int team_warp, Seat seat, Early early,
+                        Late late) {
     u32 previous_stage = 0;
     auto run_step = [&](int step, bool accumulate) {
-        const Stage& stage = shared.stages[cursor.stage];
-        shared.stage_filled[cursor.stage].wait(cursor.parity);
+        const u32 stage = cursor.stage;
+        const StageUnits units(shared, stage);
+        constexpr bool kShadow = kForm != kDense && (DG_X & 2);
+        if (!kShadow || !accumulate) shared.stage_filled[stage].wait(cursor.parity);
+        cursor.advance();
+        auto meanwhile = [&](bool first, bool last) {
+            if (kShadow && first && accumulate) release_stage(shared, previous_stage, seat);
+            if (kShadow && last && step + 1 < steps)
+                shared.stage_filled[cursor.stage].wait(cursor.parity);
+        };
         if constexpr (kForm == kDense) {
-            multiply_dense(accumulators, stage, team_warp, accumulate);
+            multiply_dense(accumulators, units, team_warp, accumulate);
             wait_for_wgmma<1>();
             if (accumulate) release_stage(shared, previous_stage, seat);
         } else {
             if constexpr (kForm == kSparse)
-                multiply_sparse(accumulators, stage, team_warp, accumulate);
+                multiply_sparse(accumulators, shared.stages[stage].b, units, team_warp, accumulate,
+                                meanwhile);
             else
-                multiply_fp8(accumulators, stage, shared.scales_of(cursor.stage), team_warp,
-                             accumulate);
-            if (step + 1 < steps) release_stage(shared, cursor.stage, seat);
+                multiply_fp8(accumulators[0], units, scales, team_warp, accumulate, meanwhile);
+            if (!kShadow && step + 1 < steps) release_stage(shared, stage, seat);
         }
-        previous_stage = cursor.stage;
-        cursor.advance();
+        previous_stage = stage;
     };
     run_step(0, false);
 #pragma unroll
@@ -48,6 +55,8 @@ DG_INLINE void multiply(Accumulators& accumulators, Shared& shared, Cursor& curs
     wait_for_wgmma<0>();
 #pragma unroll
     for (auto& strip : accumulators) pin(strip);
-    if constexpr (kForm == kScaled) apply_scales(accumulators, shared.scales[0], team_warp);
     release_stage(shared, previous_stage, seat);
+    if constexpr (kForm == kScaled)
+        scales.read_next(
+            [&](const Scales& read) { apply_scales(accumulators[0], read, team_warp); });
 }

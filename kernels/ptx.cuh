@@ -63,9 +63,10 @@ struct Barrier {
                      : "memory");
     }
 
-    // Keeps the current phase open until this thread's `load_word_async`s have landed.
-    DG_INLINE void await_words() {
-        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    // Arrives once this thread's `load_word_async`s have landed.
+    DG_INLINE void arrive_after_words() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                     : "memory");
     }
 
     // Returns once the phase of that parity is complete. On a new barrier, parity 1 is.

@@ -36,10 +36,13 @@ DG_INLINE ListedTile listed_tile(const GemmArguments& arguments, int index, Seat
     return arguments.tables.tiles[index * kSharers + seat.rank() % kSharers];
 }
 
-// The loader's way through its tiles. With groups, it reads their offsets as it comes to them.
+// A loader's way through its tiles and their K. With groups, it reads their offsets as it comes to
+// them.
 struct TileWalk {
     const GemmArguments& arguments;
     Tile tile;
+    int first_block = -1;  // if the chunks dictate the order of K
+    bool backwards = true;
     int group = -1, start = 0, end = 0;  // of the group's rows or K
     int next_group_index = 0;            // of its first tile
 
@@ -60,8 +63,17 @@ struct TileWalk {
         return is_padding() ? 1 : k_steps(arguments);
     }
 
+    // A short split and padding get the block past the end, which is zeros.
+    DG_INLINE int block_at(int position) const {
+        const int blocks = kGrouping == kGroupsOfDepth ? steps() : arguments.k_blocks;
+        if (position >= blocks || is_padding()) return blocks;
+        if (first_block < 0) return backwards ? blocks - 1 - position : position;
+        return first_block + position - (first_block + position >= blocks ? blocks : 0);
+    }
+
     // Returns false if there is no such tile. `index` never decreases.
     DG_INLINE bool reach(int index, Seat seat) {
+        backwards = !backwards;  // each wave starts at the end of K that is still in L2
         if constexpr (kGrouping != kUngrouped) return reach_in_groups(index, seat);
         if (index >= arguments.tiles) return false;
         if constexpr (kRole == kLocal) {
@@ -69,6 +81,7 @@ struct TileWalk {
         } else {
             const ListedTile listed = listed_tile(arguments, index, seat);
             tile = {listed.row, listed.column, listed.panel, 0};
+            if constexpr (kRole == kGather) first_block = listed.first_k_block;
         }
         return true;
     }

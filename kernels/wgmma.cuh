@@ -2,14 +2,15 @@
 #pragma once
 #include "config.cuh"
 
-// Describes the operand at `address`, from its row or column `first` and its `quarter` of K on.
+// Describes the operand at `units` of 16 bytes, from its row or column `first` and its `quarter` of
+// K on.
 template <class Layout>
-DG_INLINE u64 describe(u32 address, int first, int quarter) {
+DG_INLINE u64 describe(u32 units, int first, int quarter) {
     constexpr u32 kSwizzle = Layout::kRowBytes == 128 ? 1 : Layout::kRowBytes == 64 ? 2 : 3;
     constexpr u32 kLeadingBytes = Layout::kKMajor ? 16 : Layout::kBoxSpacing;
     constexpr u32 kStrideBytes = 8 * Layout::kRowBytes;
     const u32 offset = first * 128 + quarter * (Layout::kKMajor ? 32 : 16 * Layout::kRowBytes);
-    const u32 low = ((address & 0x3ffff) >> 4 | kLeadingBytes >> 4 << 16) + (offset >> 4);
+    const u32 low = units + (kLeadingBytes >> 4 << 16) + (offset >> 4);
     return u64(kSwizzle << 30 | kStrideBytes >> 4) << 32 | low;
 }
 

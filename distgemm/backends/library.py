@@ -111,7 +111,7 @@ def _cublas_takes_fp8(a: torch.Tensor, b: torch.Tensor, output: torch.Tensor) ->
         return False
     addresses = (tensor.data_ptr() for tensor in (a, b, output))
     return (
-        a.dtype == b.dtype == torch.float8_e4m3fn
+        b.dtype == torch.float8_e4m3fn
         and output.dtype == torch.bfloat16
         and output.is_contiguous()
         and a.stride(1) == b.stride(0) == 1

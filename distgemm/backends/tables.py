@@ -16,7 +16,7 @@ from ..schedules.tiles import lay_tiles
 from ..transport.mapped import MappedRound
 
 # As in kernels/pusher.cuh.
-_PUSHING_WARPS, _VECTORS_PER_PASS = 3, 128
+_PUSHING_WARPS, _VECTORS_PER_PASS = 3, 128  # one warp fewer with scales to load
 _MOST_PASSES = 4
 
 

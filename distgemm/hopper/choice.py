@@ -41,13 +41,14 @@ TILINGS = (
 # Teams that take turns could not hide each other's pauses, which these forms make at every step.
 _FP8_TILINGS = (
     *(tiling for tiling in TILINGS if not tiling.pingpong and tiling.tile_m < 192),
-    Tiling(256, 128, 1, 2),
     Tiling(128, 192, 2),
     Tiling(128, 192, 1, 2),
-    Tiling(128, 208, 2),
     Tiling(128, 160, 2),
     Tiling(128, 128, 2),
     Tiling(192, 128, 1, 2),
+    Tiling(192, 128, 2),
+    Tiling(192, 128),
+    Tiling(192, 112, 1, 2),
 )
 _SPARSE_TILINGS = (
     Tiling(192, 256, 2),

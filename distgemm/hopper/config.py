@@ -10,7 +10,7 @@ from ..cuda.jit import Recipe
 
 TILE_K = 64  # of 16 bits. A stage of FP8 has as many bytes.
 _SHARED_LIMIT = 232_448
-_BARRIER_BYTES, _BARRIER_BYTES_PER_STAGE = 384, 48
+_BARRIER_BYTES, _BARRIER_BYTES_PER_STAGE = 384, 56
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 _MAX_STAGES = 12
 _SCALE_BLOCK, _SPARSE_BYTES_PER_COLUMN = 128, 72
@@ -89,6 +89,7 @@ class Variant(NamedTuple):
 class KernelConfig:
     tiling: Tiling
     variant: Variant
+    x: int = 3
 
     @property
     def teams(self) -> int:
@@ -131,7 +132,7 @@ class KernelConfig:
 
     @property
     def _spare_registers(self) -> int:
-        return 24 if self.variant.form == "scaled" else 32
+        return 24 if self.variant.scaled and self.consumers == 3 else 32
 
     @property
     def output_columns(self) -> int:
@@ -238,6 +239,7 @@ class KernelConfig:
         tiling, variant = self.tiling, self.variant
         macros = {
             "ROLE": f"k{variant.role.title()}",
+            "X": self.x,
             "FORM": get_args(Form).index(variant.form),
             "GROUPING": (None, *get_args(Grouping)).index(variant.grouping),
             "REPORTS_AMAX": int(variant.reports_amax),

@@ -143,4 +143,4 @@ def encoded_tilings(group, numbers):
 SECTIONS = [encoded_gathers, encoded_reductions, encoded_lists, encoded_mistakes]
 
 if __name__ == "__main__":
-    operations.main([*SECTIONS, encoded_tilings])
+    operations.main(SECTIONS)

@@ -19,7 +19,7 @@ from tests.exact import (
     lopsided,
     product,
 )
-from tests.programs import operations
+from tests.programs import encoded_operations, experts, operations
 from tests.programs.operations import ALL_REDUCES, GATHERS, SCATTERS
 
 
@@ -168,4 +168,5 @@ def two_streams(group, numbers, rounds=30, longest_delay=2e-3):
 SECTIONS = [*operations.SECTIONS, tilings, repeats, thousand_calls, graphs, two_streams]
 
 if __name__ == "__main__":
-    operations.main(SECTIONS)
+    encoded = [*encoded_operations.SECTIONS, encoded_operations.encoded_tilings]
+    operations.main([*SECTIONS, *encoded, *experts.SECTIONS])
