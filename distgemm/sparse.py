@@ -75,11 +75,11 @@ def sparsify(weight: torch.Tensor, *, prune: bool = False) -> SparseWeight:
     for top in range(0, rows, step):
         part = weight.detach()[top : top + step]
         padding = (0, columns - depth, 0, min(step, rows - top) - len(part))
-        fours = F.pad(part, padding).unflatten(1, (-1, 4))
+        fours = torch.unflatten(F.pad(part, padding), 1, (-1, 4))
         if not prune:
             _check_pattern(fours, top, depth)
         parts.append(_compress(fours))
-    return SparseWeight(torch.cat(parts), (depth, width))
+    return SparseWeight(torch.cat(parts).view(weight.dtype), (depth, width))
 
 
 def _check_pattern(fours: torch.Tensor, top: int, depth: int) -> None:
@@ -99,6 +99,7 @@ def _swizzled(values: torch.Tensor) -> torch.Tensor:
 
 
 def _compress(fours: torch.Tensor) -> torch.Tensor:
+    """The blocks as integers, which autocast leaves alone."""
     # Magnitudes order as their bits do, with NaN on top. Of equals, the earlier is kept.
     place = torch.arange(4, device=fours.device, dtype=torch.int32)
     merit = (fours.view(torch.int16) & 0x7FFF).int() * 4 + (3 - place)
@@ -112,15 +113,16 @@ def _compress(fours: torch.Tensor) -> torch.Tensor:
     # By block row, warp, half of its rows, row, block column and sixteen of K.
     words = (positions.view(rows, 4, 2, 8, columns, 4, 8) << shifts).sum(-1).to(torch.int16)
     by_thread = words.permute(0, 4, 1, 3, 5, 2)
-    return torch.cat([values.flatten(2), by_thread.flatten(2)], 2).view(fours.dtype)
+    return torch.cat([values.flatten(2), by_thread.flatten(2)], 2)
 
 
 def expand(blocks: torch.Tensor, depth: int, width: int) -> torch.Tensor:
     """The dense `[depth, width]` matrix of these blocks."""
     rows, columns, _ = blocks.shape
     bits = blocks.view(torch.int16)
-    values = _swizzled(bits[..., :_VALUE_WORDS].unflatten(2, (SPARSE_BLOCK, 4, 8))).transpose(1, 2)
-    words = bits[..., _VALUE_WORDS:].unflatten(2, (4, 8, 4, 2)).permute(0, 2, 5, 3, 1, 4)
+    values = bits[..., :_VALUE_WORDS].view(rows, columns, SPARSE_BLOCK, 4, 8)
+    values = _swizzled(values).transpose(1, 2)
+    words = bits[..., _VALUE_WORDS:].view(rows, columns, 4, 8, 4, 2).permute(0, 2, 5, 3, 1, 4)
     shifts = torch.arange(0, 16, 2, device=blocks.device, dtype=torch.int16)
     pairs = (rows * SPARSE_BLOCK, columns * SPARSE_BLOCK // 4, 2)
     positions = (words[..., None] >> shifts & 3).reshape(pairs).long()

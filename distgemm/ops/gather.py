@@ -91,7 +91,10 @@ def _values_and_scale(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     values, scales = shard.parts_of(words)
     if shard.of_b:
-        return values.contiguous().mT, scales[:: shard.rows_per_scale].contiguous().mT
+        # Copies even of a single row, which would otherwise keep sharing the words' memory.
+        parts = values, scales[:: shard.rows_per_scale]
+        values, scales = (part.clone(memory_format=torch.contiguous_format) for part in parts)
+        return values.mT, scales.mT
     wholes = [part.new_empty((*leading, part.shape[1])) for part in (values, scales)]
     folding.unfold_into(wholes[0], values)
     folding.unfold_into(wholes[1], scales)
