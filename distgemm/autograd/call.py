@@ -9,16 +9,18 @@ SCHEMA = (
     "(Tensor a, Tensor[] bs, Tensor[] biases, Tensor? c, float alpha, float? beta, "
     "str? activation, ScalarType? out_dtype, bool return_preactivations, int? group, int dim, "
     "SymInt[]? sizes, str schedule, ScalarType? reduce_dtype, str gather, bool return_gathered, "
-    "bool column_major) -> Tensor[]"
+    "bool column_major, Tensor? a_scale, Tensor[] b_scales, SymInt[]? sparse_shapes, "
+    "bool return_amax) -> Tensor[]"
 )
 
 
 class Call(NamedTuple):
-    """Mostly as in the public functions. An op returns its results, and then what it gathered.
+    """Mostly as in the public functions. An op returns its results, what it gathered, and amax.
 
     `biases` is empty or has a tensor for each `b`. `group` is a handle; in a local `gemm` it says
     that all those ranks hold the same `a`, whose gradient is then their sum. `column_major` lays
-    out a gather's matrix result like the transpose of a weight.
+    out a gather's matrix result like the transpose of a weight. With `sparse_shapes`, which
+    has K and N for each in turn, `bs` are the blocks of sparse weights.
     """
 
     a: torch.Tensor
@@ -38,3 +40,17 @@ class Call(NamedTuple):
     gather: str = "a"
     return_gathered: bool = False
     column_major: bool = False
+    a_scale: torch.Tensor | None = None
+    b_scales: Sequence[torch.Tensor] = ()
+    sparse_shapes: Sequence[int] | None = None
+    return_amax: bool = False
+
+
+def widths_of(call: Call) -> Sequence[int]:
+    """The columns of each `b`."""
+    return call.sparse_shapes[1::2] if call.sparse_shapes else [b.shape[-1] for b in call.bs]
+
+
+def count_gathered(call: Call) -> int:
+    """How many tensors the op returns for what it gathered. FP8 comes with its scale."""
+    return (1 if call.a_scale is None else 2) if call.return_gathered else 0

@@ -8,11 +8,15 @@ import torch
 from torch._library.custom_ops import CustomOpDef
 from torch._library.effects import EffectType
 
+from ..dtypes import result_dtype
+from ..encoding import blocks_in
 from ..group import Group
 from ..ops import gather, local, reduce
 from ..ops.operands import Keywords, Tensors
+from ..ops.scales import encode_scales
 from ..schedules.program import Collective
-from .call import SCHEMA, Call
+from ..sparse import SparseWeight
+from .call import SCHEMA, Call, widths_of
 from .handles import group_of
 from .ordering import keep_in_order
 
@@ -40,22 +44,30 @@ def define(
 
 
 def _operation(
-    name: str, run: Callable[[Call], Any], fake: Callable[[Call], Results]
+    name: str, run: Callable[[Call, Keywords], Any], fake: Callable[[Call], Results]
 ) -> CustomOpDef:
-    return define(
-        name,
-        SCHEMA,
-        lambda *arguments: _listed(run(Call(*arguments))),
-        lambda *arguments: fake(Call(*arguments)),
-        collective=name != "gemm",
-    )
+    """An op that has a gradient may not change its arguments, so `amax` is one of its results."""
+
+    def run_call(*arguments: Any) -> Results:
+        call = Call(*arguments)
+        keywords = _keywords(call)
+        if not call.return_amax:
+            return _listed(run(call, keywords))
+        amax = keywords["amax"] = _empty_amax(call)
+        return [*_listed(run(call, keywords)), amax]
+
+    def fake_call(*arguments: Any) -> Results:
+        call = Call(*arguments)
+        return [*fake(call), _empty_amax(call)] if call.return_amax else fake(call)
+
+    return define(name, SCHEMA, run_call, fake_call, collective=name != "gemm")
 
 
 def _listed(results: Tensors) -> Results:
     return [results] if isinstance(results, torch.Tensor) else list(results)
 
 
-def _unlisted(tensors: Sequence[torch.Tensor]) -> Any:
+def _unlisted(tensors: Sequence[object]) -> Any:
     """So that an error names `b` rather than `b[0]`."""
     return tensors[0] if len(tensors) == 1 else tensors
 
@@ -65,8 +77,18 @@ def _group(call: Call) -> Group:
     return group_of(call.group)
 
 
+def sparse_weights(call: Call) -> list[SparseWeight]:
+    assert call.sparse_shapes is not None
+    shapes = zip(call.sparse_shapes[::2], widths_of(call), strict=True)
+    return [SparseWeight(blocks, shape) for blocks, shape in zip(call.bs, shapes, strict=True)]
+
+
+def _b(call: Call) -> Any:
+    return _unlisted(sparse_weights(call) if call.sparse_shapes else call.bs)
+
+
 def _keywords(call: Call) -> Keywords:
-    return {
+    keywords: Keywords = {
         "bias": _unlisted(call.biases) if call.biases else None,
         "c": call.c,
         "alpha": call.alpha,
@@ -74,38 +96,44 @@ def _keywords(call: Call) -> Keywords:
         "activation": call.activation,
         "out_dtype": call.out_dtype,
     }
+    if call.a_scale is not None:
+        keywords["a_scale"] = call.a_scale
+    if call.b_scales:
+        keywords["b_scale"] = _unlisted(call.b_scales)
+    return keywords
+
+
+def _empty_amax(call: Call) -> torch.Tensor:
+    return call.a.new_empty((), dtype=torch.float32)
 
 
 def _empty_results(call: Call, leading: Sequence[int], widths: Sequence[int]) -> Results:
     if call.activation == "swiglu":
         widths = [widths[0]] * (3 if call.return_preactivations else 1)
-    return [call.a.new_empty((*leading, width), dtype=call.out_dtype) for width in widths]
+    dtype = call.out_dtype or result_dtype(call.a.dtype)
+    return [call.a.new_empty((*leading, width), dtype=dtype) for width in widths]
 
 
-def _run_gemm(call: Call) -> Any:
+def _run_gemm(call: Call, keywords: Keywords) -> Any:
     return local.gemm(
-        call.a,
-        _unlisted(call.bs),
-        return_preactivations=call.return_preactivations,
-        **_keywords(call),
+        call.a, _b(call), return_preactivations=call.return_preactivations, **keywords
     )
 
 
 def _fake_gemm(call: Call) -> Results:
     a, b = call.a, call.bs[0]
     leading: Sequence[int] = a.shape[:-1]
-    if b.dim() > 2:
+    if b.dim() > 2 and not call.sparse_shapes:
         leading = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2])  # type: ignore[no-untyped-call]
-    return _empty_results(call, leading, [b.shape[-1] for b in call.bs])
+    return _empty_results(call, leading, widths_of(call))
 
 
-def _run_gather(call: Call) -> Any:
-    keywords = _keywords(call)
+def _run_gather(call: Call, keywords: Keywords) -> Any:
     if call.column_major:
         keywords["out"] = _fake_gather(call)[0]
     results = gather.all_gather_gemm(
         call.a,
-        _unlisted(call.bs),
+        _b(call),
         _group(call),
         call.dim,
         gather=call.gather,
@@ -115,13 +143,13 @@ def _run_gather(call: Call) -> Any:
         return_preactivations=call.return_preactivations,
         **keywords,
     )
-    return [*_listed(results[1]), results[0]] if call.return_gathered else results
+    return [*_listed(results[1]), *_listed(results[0])] if call.return_gathered else results
 
 
 def _fake_gather(call: Call) -> Results:
     assert call.sizes is not None
     a, total = call.a, sum(call.sizes)
-    shape, widths = list(a.shape), [b.shape[-1] for b in call.bs]
+    shape, widths = list(a.shape), widths_of(call)
     if call.gather == "b":
         widths = [total]
     else:
@@ -130,24 +158,37 @@ def _fake_gather(call: Call) -> Results:
         results = [a.new_empty((widths[0], shape[0]), dtype=call.out_dtype).mT]
     else:
         results = _empty_results(call, shape[:-1], widths)
-    if call.return_gathered:
-        results.append(
-            a.new_empty((total, shape[-1])).mT if call.gather == "b" else a.new_empty(shape)
-        )
+    if not call.return_gathered:
+        return results
+    results.append(
+        call.bs[0].new_empty((total, shape[-1])).mT if call.gather == "b" else a.new_empty(shape)
+    )
+    if call.a_scale is not None:
+        results.append(_empty_gathered_scale(call, call.a_scale, results[-1].shape))
     return results
 
 
-def _run_reduction(collective: Collective, call: Call) -> torch.Tensor:
+def _empty_gathered_scale(call: Call, a_scale: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """For gathered values of this shape."""
+    named = [("b_scale", scale) for scale in call.b_scales]
+    blocked = encode_scales(call.a, call.bs, a_scale, named).blocked
+    along_k = blocks_in(call.a.shape[-1]) if blocked else 1
+    if call.gather == "b":
+        return a_scale.new_empty((blocks_in(shape[1]) if blocked else shape[1], along_k)).mT
+    return a_scale.new_empty((*shape[:-1], along_k))
+
+
+def _run_reduction(collective: Collective, call: Call, keywords: Keywords) -> torch.Tensor:
     return reduce.reduce(
         collective,
         call.a,
-        _unlisted(call.bs),
+        _b(call),
         _group(call),
         call.dim,
         schedule=call.schedule,
         sizes=call.sizes,
         reduce_dtype=call.reduce_dtype,
-        **_keywords(call),
+        **keywords,
     )
 
 
@@ -157,7 +198,7 @@ def scattered_sizes(call: Call, shape: Sequence[int]) -> Sequence[int]:
 
 
 def _fake_scatter(call: Call) -> Results:
-    shape = [*call.a.shape[:-1], call.bs[0].shape[-1]]
+    shape = [*call.a.shape[:-1], widths_of(call)[0]]
     shape[call.dim] = scattered_sizes(call, shape)[_group(call).rank]
     return _empty_results(call, shape[:-1], shape[-1:])
 

@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 
-from ..dtypes import DTYPES
+from ..dtypes import DTYPES, is_fp8, result_dtype
 from ..epilogue import ELEMENTWISE
 from ..group import Group
 from ..ops.distributed import check_group
-from ..ops.operands import Operands, Tensors, check_choice, check_dim, check_sizes
+from ..ops.operands import Operands, Tensors, Weights, check_choice, check_dim, check_sizes
 from ..schedules import SCHEDULES
+from ..sparse import SparseWeight
 from . import custom_ops
 from . import gradients as gradients  # registers them
-from .call import Call
+from .call import Call, count_gathered, widths_of
 from .handles import handle_of
 from .turns import from_every_rank, reject
 
@@ -73,27 +74,33 @@ def run(
     """`keywords` are those that all operations share, and `options` other fields of a `Call`."""
     if name != "gemm":
         check_group(group)
-    out = keywords.get("out")
+    out, amax = keywords.get("out"), keywords.get("amax")
     if out is None:  # as in torch, a call with `out` is not autocast
-        a, b = _autocast(a), _autocast(b)
+        a, b = _autocast(a, _sparse_dtype(b)), _autocast(b)
     needs_gradient = _is_grad_enabled() and _requires_grad((a, b, *keywords.values()))
     if not _is_compiling():
         peers = None if name == "gemm" else group
         try:
             _check(name, a, b, peers, keywords, options)
-            _check_out(name, out, needs_gradient)
+            if needs_gradient:
+                _check_differentiable(name, a, b, keywords)
         except (TypeError, ValueError) as error:
             reject(peers, error)
-    else:
-        _check_out(name, out, needs_gradient)
+    elif needs_gradient:
+        _check_differentiable(name, a, b, keywords)
 
     call = _describe(a, b, group, **keywords, **options)
     if name == "all_gather_gemm" and call.sizes is None:
         assert group is not None
         call = call._replace(sizes=_gathered_sizes(call, group, needs_gradient))
-    results = _differentiably(name, call) if needs_gradient else _OPS[name](*call)
+    # A new list, because torch.compile does not let an op's own be changed.
+    results = list(_differentiably(name, call) if needs_gradient else _OPS[name](*call))
 
-    gathered = results.pop() if call.return_gathered else None
+    if amax is not None:
+        amax.copy_(results.pop().detach())
+    gathered: Any = results.pop() if call.return_gathered else None
+    if count_gathered(call) == 2:  # FP8 has no gradient, even if the result has one
+        gathered = results.pop().detach(), gathered.detach()
     if out is not None:
         results = [_fill(*pair) for pair in zip(_entries(out), results, strict=True)]
     if call.activation == "swiglu":
@@ -107,20 +114,26 @@ def _entries(value: Any) -> list[Any]:
     return list(value) if isinstance(value, _LISTS) else [value]
 
 
-def _autocast(operand: Any) -> Any:
+def _sparse_dtype(b: Any) -> torch.dtype | None:
+    first = b[0] if isinstance(b, _LISTS) and b else b
+    return first.dtype if isinstance(first, SparseWeight) else None
+
+
+def _autocast(operand: Any, dtype: torch.dtype | None = None) -> Any:
+    """To `dtype`, or else to autocast's own. FP8 and sparse operands stay as they are."""
     if isinstance(operand, _LISTS):
-        return [_autocast(entry) for entry in operand]
+        return [_autocast(entry, dtype) for entry in operand]
     if isinstance(operand, torch.Tensor) and operand.dtype in DTYPES.values():
         kind = operand.device.type
         if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
-            return operand.to(torch.get_autocast_dtype(kind))
+            return operand.to(dtype or torch.get_autocast_dtype(kind))
     return operand
 
 
 def _check(
     name: str,
     a: torch.Tensor,
-    b: Tensors,
+    b: Weights,
     group: Group | None,
     keywords: Mapping[str, Any],
     options: Mapping[str, Any],
@@ -147,20 +160,31 @@ def _check(
         raise TypeError(f"reduce_dtype must be {a.dtype} or torch.float32, not {dtype!r}")
 
 
-def _check_out(name: str, out: object, needs_gradient: bool) -> None:
-    if out is not None and needs_gradient:
+def _check_differentiable(
+    name: str, a: torch.Tensor, b: Weights, keywords: Mapping[str, Any]
+) -> None:
+    if keywords.get("out") is not None:
         raise _OutNeedsGradient(
             f"{name}: out= does not support automatic differentiation, "
             "but one of the arguments requires grad"
         )
+    operands = [("a", a), ("b", b)] if is_fp8(a.dtype) else []
+    for argument, value in [*operands, *keywords.items()]:
+        if argument not in ("bias", "c") and _requires_grad([value]):
+            raise ValueError(
+                f"{name}: {argument} requires grad, but FP8 operands, their scales and amax have "
+                "no gradient; detach it, or call under torch.no_grad()"
+            )
 
 
 def _describe(
     a: torch.Tensor,
-    b: Tensors,
+    b: Weights,
     group: Group | None,
     *,
     bias: Any = None,
+    b_scale: Tensors | None = None,
+    amax: torch.Tensor | None = None,
     out: Tensors | None = None,
     out_dtype: torch.dtype | None = None,
     sizes: Sequence[int] | None = None,
@@ -170,9 +194,14 @@ def _describe(
     if any(entry is not None for entry in _entries(bias)):
         # Autograd does not look into a list that has a None in it.
         biases = [
-            a.new_zeros(matrix.shape[-1]) if entry is None else entry
+            a.new_zeros(matrix.shape[-1], dtype=result_dtype(a.dtype)) if entry is None else entry
             for matrix, entry in zip(bs, _entries(bias), strict=True)
         ]
+    if b_scale is not None:
+        others["b_scales"] = _entries(b_scale)
+    if _sparse_dtype(b) is not None:
+        others["sparse_shapes"] = [extent for weight in bs for extent in weight.shape]
+        bs = [weight.blocks.detach() for weight in bs]
     return Call(
         a,
         bs,
@@ -180,13 +209,14 @@ def _describe(
         out_dtype=out_dtype if out is None else _entries(out)[0].dtype,
         group=None if group is None else handle_of(group),
         sizes=None if sizes is None else list(sizes),
+        return_amax=amax is not None,
         **others,
     )
 
 
 def _gathered_sizes(call: Call, group: Group, needs_gradient: bool) -> list[int] | None:
     """A compiler must know the result's shape, and the backward pass every rank's part."""
-    extent = call.bs[0].shape[-1] if call.gather == "b" else call.a.shape[call.dim]
+    extent = widths_of(call)[0] if call.gather == "b" else call.a.shape[call.dim]
     if _is_compiling():
         return [extent] * group.size
     if not needs_gradient:
@@ -199,8 +229,19 @@ def _differentiably(name: str, call: Call) -> list[torch.Tensor]:
     if call.activation == "swiglu":
         results: list[torch.Tensor] = _OPS[name](*call._replace(return_preactivations=True))
         return results if call.return_preactivations else [results[0], *results[3:]]
-    results, count = _OPS[name](*call._replace(activation=None)), len(call.bs)
-    return [ELEMENTWISE[call.activation](result) for result in results[:count]] + results[count:]
+    if call.activation is None:
+        return list(_OPS[name](*call))
+    results, count = _OPS[name](*call._replace(activation=None, return_amax=False)), len(call.bs)
+    activated = [ELEMENTWISE[call.activation](result) for result in results[:count]]
+    return activated + results[count:] + ([_amax_of(activated)] if call.return_amax else [])
+
+
+def _amax_of(results: Sequence[torch.Tensor]) -> torch.Tensor:
+    amax = results[0].new_zeros((), dtype=torch.float32)
+    for result in results:
+        if result.numel():
+            amax = torch.maximum(amax, result.detach().abs().amax())
+    return amax
 
 
 def _fill(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..dtypes import result_dtype
+from ..sparse import expand
 from . import custom_ops, recomputation
-from .call import Call
+from .call import Call, count_gathered, widths_of
 from .joining import join_rows
 from .swiglu import swiglu_backward
 
@@ -23,6 +25,15 @@ _swiglu_backward = custom_ops.define(
     "(Tensor grad, Tensor gate, Tensor up) -> Tensor",
     swiglu_backward,
     lambda grad, gate, up: gate.new_empty((*gate.shape[:-1], 2 * gate.shape[-1])),
+    collective=False,
+)
+
+# An op of its own, because a compiler need not keep the bits of positions that look like NaN.
+_dense_weight = custom_ops.define(
+    "dense_weight",
+    "(Tensor blocks, SymInt depth, SymInt width) -> Tensor",
+    lambda blocks, depth, width: expand(blocks, depth, width).mT.contiguous(),
+    lambda blocks, depth, width: blocks.new_empty((width, depth)),
     collective=False,
 )
 
@@ -88,8 +99,6 @@ def _of_all_reduce(product: _Product) -> tuple[Gradient, Gradient]:
 
 
 def _of_scatter(product: _Product) -> tuple[Gradient, Gradient]:
-    if not (product.needs_a or product.needs_b):
-        return None, None
     call, a, b = product.call, product.a, product.b
     grad_a, *gathered = custom_ops.all_gather_gemm(
         *product.backward_call(
@@ -180,10 +189,18 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
     if call.activation is not None and not gated:
         raise ValueError(f"the gradient of {call.activation} needs its pre-activations")
     ctx.set_materialize_grads(False)
-    ctx.options = call._replace(a=None, bs=(), biases=(), c=None)  # type: ignore[arg-type]
+    ctx.options = call._replace(a=None, bs=(), biases=(), c=None, a_scale=None, b_scales=())  # type: ignore[arg-type]
+    ctx.result_count = len(output) - count_gathered(call) - call.return_amax
     ctx.a_shape, ctx.shapes = call.a.shape, [result.shape for result in output]
     needs_b = any(b.requires_grad for b in call.bs)
     ctx.save_for_backward(call.a if needs_b else None, *call.bs, *(output[1:3] if gated else ()))
+
+
+def _weights(call: Call) -> list[torch.Tensor]:
+    """Each `b`, transposed. A sparse one is expanded, since it is not 2:4 along N."""
+    if not call.sparse_shapes:
+        return [b.mT for b in call.bs]
+    return [_dense_weight(b.blocks, *b.shape) for b in custom_ops.sparse_weights(call)]
 
 
 def _backward(
@@ -193,12 +210,13 @@ def _backward(
     needs = Call(*ctx.needs_input_grad)
     a, *saved = ctx.saved_tensors
     bs, preactivations = saved[: len(needs.bs)], saved[len(needs.bs) :]
-    grads, grad_gathered = (grads[:-1], grads[-1]) if call.return_gathered else (grads, None)
+    grad_gathered = grads[ctx.result_count] if call.return_gathered else None
+    dtype = call.out_dtype or result_dtype(bs[0].dtype)
 
     def joined(start: int, stop: int) -> torch.Tensor:
         """The gradients of those results side by side, with zeros for any that went unused."""
         parts = [
-            bs[0].new_zeros(shape, dtype=call.out_dtype) if grad is None else grad
+            bs[0].new_zeros(shape, dtype=dtype) if grad is None else grad
             for grad, shape in zip(grads[start:stop], ctx.shapes[start:stop], strict=True)
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
@@ -210,24 +228,35 @@ def _backward(
     else:
         grad = joined(0, len(bs))
 
-    b = join_rows([b.mT for b in bs]).mT
-    if type(b) is not torch.Tensor:
+    if type(grad) is not torch.Tensor:
         recomputation.forbid_in_traced_graph()
-    a = b.new_empty(()).expand(ctx.a_shape) if a is None else a
-    product = _Product(a, b, grad.to(b.dtype), grad_gathered, bool(needs.a), any(needs.bs), call)
-    grad_a, grad_b = formula(product)
+    grad_a = grad_b = None
+    if needs.a or any(needs.bs):  # which FP8 operands never do
+        b = join_rows(_weights(call._replace(bs=bs))).mT
+        a = b.new_empty(()).expand(ctx.a_shape) if a is None else a
+        grad_a, grad_b = formula(
+            _Product(a, b, grad.to(b.dtype), grad_gathered, bool(needs.a), any(needs.bs), call)
+        )
 
     def for_each_b(whole: Gradient, needed: Sequence[object]) -> list[Gradient]:
         if whole is None:
             return [None] * len(needed)
-        return [whole] if len(bs) == 1 else list(torch.split(whole, [b.shape[-1] for b in bs], -1))
+        if len(bs) == 1:
+            return [whole]
+        return list(torch.split(whole, list(widths_of(call._replace(bs=bs))), -1))
 
     grad_bias = _as_rows(grad).sum(0) if any(needs.biases) else None
     grad_c = None
     if needs.c:
         grad_c = grad if call.beta is None else grad * call.beta
-    of_tensors = grad_a, for_each_b(grad_b, needs.bs), for_each_b(grad_bias, needs.biases), grad_c
-    return *of_tensors, *[None] * (len(call) - len(of_tensors))
+    gradients = dict.fromkeys(Call._fields) | {
+        "a": grad_a,
+        "bs": for_each_b(grad_b, needs.bs),
+        "biases": for_each_b(grad_bias, needs.biases),
+        "c": grad_c,
+        "b_scales": for_each_b(None, needs.b_scales),
+    }
+    return tuple(gradients.values())
 
 
 for _op, _formula in (
