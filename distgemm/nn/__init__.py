@@ -5,6 +5,7 @@ from .gradients import clip_grad_norm_, sum_gradients
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .mlp import GatedMLP
 from .plans import parallelize
+from .quantizing import quantize_weights
 
 __all__ = [
     "ColumnParallelLinear",
@@ -14,5 +15,6 @@ __all__ = [
     "full_state_dict",
     "load_safetensors",
     "parallelize",
+    "quantize_weights",
     "sum_gradients",
 ]

@@ -9,6 +9,7 @@ from torch import nn
 from .. import ops
 from ..autograd import dispatch, replicas
 from ..group import Group
+from .fp8 import quantized_operands
 from .packing import PacksWeights
 from .sharded import ShardedModule, Sharding
 from .tokens import check_sequence_dim, split_sizes
@@ -19,11 +20,13 @@ Device = torch.device | str | int | None
 class ParallelLinear(ShardedModule):
     """Stands for one `nn.Linear`, or for several that share their input.
 
-    For several, `weight` and `bias` are lists. `dim` is the weight's sharded dimension.
+    For several, `weight` and `bias` are lists. `dim` is the weight's sharded dimension. Once
+    `is_quantized`, each weight is an `Fp8Weight`.
     """
 
     weight: Any
     bias: Any
+    is_quantized = False
 
     def __init__(
         self,
@@ -71,6 +74,9 @@ class ParallelLinear(ShardedModule):
 
     def _name(self, kind: str, index: int) -> str:
         return f"{kind}.{index}" if self.is_list else kind
+
+    def weights(self) -> list[Any]:
+        return list(self.weight) if self.is_list else [self.weight]
 
     def _own_parts(self, index: int, linear: nn.Linear) -> Iterator[tuple[str, torch.Tensor]]:
         for kind in ("weight", "bias") if self.bias is not None else ("weight",):
@@ -131,7 +137,7 @@ class ParallelLinear(ShardedModule):
         )
 
 
-class ColumnParallelLinear(PacksWeights, ParallelLinear):
+class ColumnParallelLinear(ParallelLinear, PacksWeights):
     """Takes whole features, and returns this rank's output features for every token.
 
     With `sequence_parallel` the input is this rank's tokens, and otherwise the same on every rank.
@@ -157,12 +163,13 @@ class ColumnParallelLinear(PacksWeights, ParallelLinear):
         self.gather_output = gather_output
         self.pack()
 
-    def weights(self) -> list[torch.Tensor]:
-        return list(self.weight) if self.is_list else [self.weight]
-
     def forward(self, x: torch.Tensor, sizes: Sequence[int] | None = None) -> Any:
         """`sizes` is every rank's number of tokens, if they are not divided by `group.split`."""
-        if self.is_list:
+        if self.is_quantized:
+            weight = self.weights() if self.is_list else self.weight
+            bias = list(self.bias) if self.is_list and self.bias is not None else self.bias
+            result = self.multiply_quantized(x, weight, bias, sizes)
+        elif self.is_list:
             b: Any = [weight.T for weight in self.weight]
             result = self.multiply(x, b, None if self.bias is None else list(self.bias), sizes)
         else:
@@ -188,6 +195,14 @@ class ColumnParallelLinear(PacksWeights, ParallelLinear):
         if dispatch.is_needed(x, b, keywords):
             return dispatch.run("gemm", x, b, group, keywords, {})
         return ops.gemm(x, b, **keywords)
+
+    def multiply_quantized(
+        self, x: torch.Tensor, b: Any, bias: Any, sizes: Sequence[int] | None, **keywords: Any
+    ) -> Any:
+        """The same where `b` is an `Fp8Weight`, or a list. Each rank quantizes its own tokens."""
+        peers = self.group if self.sequence_parallel or self.gather_output else None
+        a, b, scaling = quantized_operands(x, b, peers)
+        return self.multiply(a, b, bias, sizes, **scaling, **keywords)
 
 
 class RowParallelLinear(ParallelLinear):
@@ -218,12 +233,16 @@ class RowParallelLinear(ParallelLinear):
 
     def forward(self, x: torch.Tensor, sizes: Sequence[int] | None = None) -> torch.Tensor:
         """`sizes` is the number of tokens for each rank, by default `group.split`'s."""
-        group, dim, b, bias = self.group, self.sequence_dim, self.weight.T, self.bias
+        group, dim, bias = self.group, self.sequence_dim, self.bias
         if self.split_input:
             x = replicas.shard_features(x, group)
+        if self.is_quantized:
+            x, b, keywords = quantized_operands(x, self.weight, group)
+        else:
+            b, keywords = self.weight.T, {}
         if not self.sequence_parallel:
-            return ops.gemm_all_reduce(x, b, group, bias=bias)
+            return ops.gemm_all_reduce(x, b, group, bias=bias, **keywords)
         check_sequence_dim(x, group, dim)
         if bias is not None and bias.requires_grad and torch.is_grad_enabled():
             bias = replicas.with_summed_gradient(bias, group)
-        return ops.gemm_reduce_scatter(x, b, group, dim, sizes=sizes, bias=bias)
+        return ops.gemm_reduce_scatter(x, b, group, dim, sizes=sizes, bias=bias, **keywords)

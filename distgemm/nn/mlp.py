@@ -66,8 +66,10 @@ class GatedMLP(PacksWeights):
     def forward(self, x: torch.Tensor, sizes: Sequence[int] | None = None) -> torch.Tensor:
         """`sizes` is every rank's number of tokens, if they are not divided by `group.split`."""
         gate, up = self.gate_proj, self.up_proj
-        hidden = gate.multiply(
-            x, [gate.weight.T, up.weight.T], [gate.bias, up.bias], sizes, activation="swiglu"
-        )
+        if gate.is_quantized or up.is_quantized:
+            multiply, b = gate.multiply_quantized, self.weights()
+        else:
+            multiply, b = gate.multiply, [gate.weight.T, up.weight.T]
+        hidden = multiply(x, b, [gate.bias, up.bias], sizes, activation="swiglu")
         result: torch.Tensor = self.down_proj(hidden, sizes)
         return result

@@ -26,6 +26,8 @@ class PacksWeights(nn.Module):
 
     def pack(self) -> None:
         weights = self.weights()
+        if not all(isinstance(weight, torch.Tensor) for weight in weights):
+            return  # FP8 weights have no backward pass
         if len({(weight.dtype, weight.device) for weight in weights}) > 1 or weights[0].is_meta:
             return
         if len(weights) > 1 and not lie_back_to_back(weights):
