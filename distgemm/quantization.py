@@ -26,17 +26,16 @@ def quantize(
         scale = _scale(_largest(tensor, within), dtype)
         return _divide(tensor, scale, dtype), scale
 
-    depth = tensor.shape[-1]
     if scaling == "1x128":
         blocks = _in_blocks(tensor, -1)
         # The kernel reads one block's scales for many rows at once.
         scale = _scale(_largest(blocks, [-1]).movedim(-2, 0), dtype).movedim(0, -2)
-        values = _divide(blocks, scale, dtype).flatten(-2)[..., :depth]
-        return values.contiguous(), scale.squeeze(-1)
+        values = _divide(blocks, scale, dtype).flatten(-2)
+        return _without_padding(values, tensor.shape), scale.squeeze(-1)
     blocks = _in_blocks(_in_blocks(tensor, -2), -1)
     scale = _scale(_largest(blocks, [-3, -1]), dtype)
     values = _divide(blocks, scale, dtype).flatten(-2).flatten(-3, -2)
-    return values[..., : tensor.shape[-2], :depth].contiguous(), scale.squeeze((-3, -1))
+    return _without_padding(values, tensor.shape), scale.squeeze((-3, -1))
 
 
 def _check(tensor: object, scaling: object, dtype: object) -> None:
@@ -59,6 +58,13 @@ def _in_blocks(tensor: torch.Tensor, dim: int) -> torch.Tensor:
     if missing := count * SCALE_BLOCK - tensor.shape[dim]:
         tensor = F.pad(tensor, [0, 0] * (-1 - dim) + [0, missing])
     return torch.unflatten(tensor, dim, (count, SCALE_BLOCK))
+
+
+def _without_padding(values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """Inductor would fuse a slice with the division, and on a CPU then skip the ragged block."""
+    if values.shape == shape:
+        return values
+    return values.as_strided(shape, values.stride()).contiguous()
 
 
 def _largest(tensor: torch.Tensor, dims: list[int]) -> torch.Tensor:
