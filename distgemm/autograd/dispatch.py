@@ -157,7 +157,8 @@ def _check(
     check_dim(options.get("dim", 0), a.dim(), "a" if "gather" in options else "the result")
     check_sizes(options.get("sizes"), group.size)
     if not isinstance(dtype := options.get("reduce_dtype"), torch.dtype | None):
-        raise TypeError(f"reduce_dtype must be {a.dtype} or torch.float32, not {dtype!r}")
+        usual = result_dtype(a.dtype)
+        raise TypeError(f"reduce_dtype must be {usual} or torch.float32, not {dtype!r}")
 
 
 def _check_differentiable(
