@@ -41,3 +41,11 @@ def test_tensor_parallel_inside_data_parallel():
 def test_layers_on_a_gpu():
     sections = ["first_use_in_backward", "captured", "llama", "training"]
     run_sections(2, PROGRAMS / "gpu_layers.py", sections, gpus=True)
+
+
+@pytest.mark.parametrize("gpus", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_quantized_layers(gpus):
+    sections = ["mlps", "linears", "conversions", "mistakes"]
+    if not gpus:  # these are the same on any backend, and would compile many kernels
+        sections += ["sparse_gradients", "compiling"]
+    run_sections(3, PROGRAMS / "quantized_layers.py", sections, gpus=gpus)
