@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import torch
 
+# With `Call`'s defaults: torch drops trailing arguments that have them, and each costs host time.
 SCHEMA = (
     "(Tensor a, Tensor[] bs, Tensor[] biases, Tensor? c, float alpha, float? beta, "
     "str? activation, ScalarType? out_dtype, bool return_preactivations, int? group, int dim, "
-    "SymInt[]? sizes, str schedule, ScalarType? reduce_dtype, str gather, bool return_gathered, "
-    "bool column_major, Tensor? a_scale, Tensor[] b_scales, SymInt[]? sparse_shapes, "
-    "bool return_amax) -> Tensor[]"
+    "SymInt[]? sizes=None, str schedule='auto', ScalarType? reduce_dtype=None, str gather='a', "
+    "bool return_gathered=False, bool column_major=False, Tensor? a_scale=None, "
+    "Tensor[]? b_scales=None, SymInt[]? sparse_shapes=None, bool return_amax=False) -> Tensor[]"
 )
 
 
@@ -41,7 +42,7 @@ class Call(NamedTuple):
     return_gathered: bool = False
     column_major: bool = False
     a_scale: torch.Tensor | None = None
-    b_scales: Sequence[torch.Tensor] = ()
+    b_scales: Sequence[torch.Tensor] | None = None
     sparse_shapes: Sequence[int] | None = None
     return_amax: bool = False
 

@@ -170,7 +170,7 @@ def _fake_gather(call: Call) -> Results:
 
 def _empty_gathered_scale(call: Call, a_scale: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """For gathered values of this shape."""
-    named = [("b_scale", scale) for scale in call.b_scales]
+    named = [("b_scale", scale) for scale in call.b_scales or ()]
     blocked = encode_scales(call.a, call.bs, a_scale, named).blocked
     along_k = blocks_in(call.a.shape[-1]) if blocked else 1
     if call.gather == "b":

@@ -189,7 +189,7 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None
     if call.activation is not None and not gated:
         raise ValueError(f"the gradient of {call.activation} needs its pre-activations")
     ctx.set_materialize_grads(False)
-    ctx.options = call._replace(a=None, bs=(), biases=(), c=None, a_scale=None, b_scales=())  # type: ignore[arg-type]
+    ctx.options = call._replace(a=None, bs=(), biases=(), c=None, a_scale=None, b_scales=None)  # type: ignore[arg-type]
     ctx.result_count = len(output) - count_gathered(call) - call.return_amax
     ctx.a_shape, ctx.shapes = call.a.shape, [result.shape for result in output]
     needs_b = any(b.requires_grad for b in call.bs)
@@ -254,9 +254,9 @@ def _backward(
         "bs": for_each_b(grad_b, needs.bs),
         "biases": for_each_b(grad_bias, needs.biases),
         "c": grad_c,
-        "b_scales": for_each_b(None, needs.b_scales),
+        "b_scales": [None] * len(needs.b_scales) if needs.b_scales else None,
     }
-    return tuple(gradients.values())
+    return tuple(gradients.values())[: len(ctx.needs_input_grad)]
 
 
 for _op, _formula in (
