@@ -37,9 +37,11 @@ DG_INLINE u64 peek(const u64* address) {
     return value;
 }
 
-// Makes visible what was written before the value that `peek` has just seen there.
-DG_INLINE void acquire(const u32* address) {
-    asm volatile("{ .reg .u32 seen; ld.acquire.sys.u32 seen, [%0]; }" ::"l"(address) : "memory");
+// Makes visible what was written before the value that it finds, or that `peek` has just seen.
+DG_INLINE u32 acquire(const u32* address) {
+    u32 value;
+    asm volatile("ld.acquire.sys.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+    return value;
 }
 
 DG_INLINE void post(u32* address, u32 value) {
@@ -97,6 +99,7 @@ DG_INLINE bool wait_until(Control* control, int sender, Ready ready) {
 
 DG_INLINE void wait_for_flag(Control* control, const Wait& wait) {
     const u32* flag = control->word(wait.flag);
+    if (acquire(flag) != 0) return;  // mostly it is up, and this saves a trip to L2
     if (wait_until(control, wait.sender, [=] { return peek(flag) != 0; })) acquire(flag);
 }
 

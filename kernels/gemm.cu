@@ -7,6 +7,7 @@
 #include "loader.cuh"
 #include "mainloop.cuh"
 #include "pusher.cuh"
+#include "scales.cuh"
 #include "sender.cuh"
 #include "split_k.cuh"
 #include "sums.cuh"
@@ -19,8 +20,6 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
     ResultWriter writer{arguments, shared.boxes[warp], team_warp};
     Accumulators accumulators;
     Cursor cursor;
-    ScaleReader scales{shared};
-    if constexpr (kTakesTurns) start_turns(warp / 4);
     cursor.skip(team * steps);
     u32 parity = 0;
     for (int index = first_tile() + team * cluster_count();;
@@ -40,9 +39,11 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
             if constexpr (kHasBias) bias.fetch(arguments.epilogue, tile, team_warp);
         };
         trace_start(team_warp == 0, index, kMultiplying);
-        multiply(accumulators, shared, cursor, scales, steps, team_warp, seat, early, late);
+        multiply(accumulators, shared, cursor, steps, team_warp, seat, early, late);
         trace_end(team_warp == 0, index, kMultiplying, tile.row, tile.column);
         trace_start(team_warp == 0, index, kWriting);
+        if constexpr (kForm == kScaled)
+            apply_tile_scales(accumulators[0], shared, team_warp, parity);
         if constexpr (kTeams > 1) cursor.skip(steps);
         if constexpr (kSplits > 1) total_splits(accumulators, shared, team_warp, seat, parity);
         if constexpr (kRole == kScatter)

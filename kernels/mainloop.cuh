@@ -13,32 +13,29 @@ DG_INLINE void release_stage(Shared& shared, u32 stage, Seat seat) {
 // Other work hides behind the tensor cores: `early(i)` for each held box during the first steps,
 // and `late(tile)` once everything is issued.
 template <class Early, class Late>
-DG_INLINE void multiply(Accumulators& accumulators, Shared& shared, Cursor& cursor,
-                        ScaleReader& scales, int steps, int team_warp, Seat seat, Early early,
-                        Late late) {
+DG_INLINE void multiply(Accumulators& accumulators, Shared& shared, Cursor& cursor, int steps,
+                        int team_warp, Seat seat, Early early, Late late) {
     u32 previous_stage = 0;
     auto run_step = [&](int step, bool accumulate) {
         const u32 stage = cursor.stage;
         const StageUnits units(shared, stage);
-        constexpr bool kShadow = kForm != kDense && (DG_X & 2);
-        if (!kShadow || !accumulate) shared.stage_filled[stage].wait(cursor.parity);
+        if (kForm == kDense || !accumulate) shared.stage_filled[stage].wait(cursor.parity);
         cursor.advance();
+        // The other forms pause after each batch, so they see to the barriers while it runs.
         auto meanwhile = [&](bool first, bool last) {
-            if (kShadow && first && accumulate) release_stage(shared, previous_stage, seat);
-            if (kShadow && last && step + 1 < steps)
-                shared.stage_filled[cursor.stage].wait(cursor.parity);
+            if (first && accumulate) release_stage(shared, previous_stage, seat);
+            if (last && step + 1 < steps) shared.stage_filled[cursor.stage].wait(cursor.parity);
         };
         if constexpr (kForm == kDense) {
             multiply_dense(accumulators, units, team_warp, accumulate);
             wait_for_wgmma<1>();
-            if (accumulate) release_stage(shared, previous_stage, seat);
+            meanwhile(true, false);
+        } else if constexpr (kForm == kSparse) {
+            multiply_sparse(accumulators, shared.stages[stage].b, units, team_warp, accumulate,
+                            meanwhile);
         } else {
-            if constexpr (kForm == kSparse)
-                multiply_sparse(accumulators, shared.stages[stage].b, units, team_warp, accumulate,
-                                meanwhile);
-            else
-                multiply_fp8(accumulators[0], units, scales, team_warp, accumulate, meanwhile);
-            if (!kShadow && step + 1 < steps) release_stage(shared, stage, seat);
+            const Scales& scales = shared.scales[kForm == kBlockScaled ? stage : 0];
+            multiply_fp8(accumulators[0], units, scales, team_warp, accumulate, meanwhile);
         }
         previous_stage = stage;
     };
@@ -56,7 +53,4 @@ DG_INLINE void multiply(Accumulators& accumulators, Shared& shared, Cursor& curs
 #pragma unroll
     for (auto& strip : accumulators) pin(strip);
     release_stage(shared, previous_stage, seat);
-    if constexpr (kForm == kScaled)
-        scales.read_next(
-            [&](const Scales& read) { apply_scales(accumulators[0], read, team_warp); });
 }

@@ -1,9 +1,9 @@
 // Shared memory, and the barriers between a CTA's warps.
 //
 //   barrier            signalled by                      awaited by
-//   stage_filled       TMA                               consumers
+//   stage_filled       TMA, and any blocks' scales       consumers
 //   stage_emptied      consumers of all sharing CTAs     loader
-//   scales_filled      the loads of scales               consumers
+//   scales_filled      a tile's scales                   consumers
 //   scales_emptied     consumers                         the warp that loads scales
 //   turn_granted       the other team                    a ping-pong team
 //   partials_arrived   the warp's twins in other CTAs    the warp that owns a strip (split K)
@@ -15,7 +15,6 @@
 #include "ptx.cuh"
 
 constexpr int kOwnedWarps = (kTeamWarps + kSplits - 1) / kSplits;
-constexpr int kScaleSlots = kForm == kBlockScaled ? kStages : 1;
 constexpr int kPartialBytes = 32 * sizeof(Accumulators);
 
 struct Stage {
@@ -44,15 +43,15 @@ struct Shared {
     float4 partials[kOwnedWarps * (kSplits - 1) * kPartialBytes / 16 + 1];  // never empty
     Tile tiles[kStages];  // arrives with the tile's last stage
     int steps[kStages];   // with groups: arrives with a tile's first stage, or is 0 after the last
-    Scales scales[kScaleSlots];
-    Barrier scales_filled[kScaleSlots], scales_emptied[kScaleSlots];
+    Scales scales[kForm == kBlockScaled ? kStages : 1];
+    Barrier scales_filled, scales_emptied;
     Barrier stage_filled[kStages], stage_emptied[kStages];
     Barrier turn_granted[kTeams], tile_staged[kTeams], tile_sent[kTeams];
     Barrier partials_arrived[kTeamWarps], partials_read[kTeamWarps];
     volatile u32 all_sent;
 
     DG_INLINE void init() {
-        for (Barrier& barrier : stage_filled) barrier.init(1);
+        for (Barrier& barrier : stage_filled) barrier.init(kForm == kBlockScaled ? 1 + 32 : 1);
         for (Barrier& barrier : stage_emptied) barrier.init(kTeamWarps * kSharers);
         for (int team = 0; team < kTeams; ++team) {
             if constexpr (kTeams > 1) turn_granted[team].init(kTeamWarps);
@@ -63,10 +62,7 @@ struct Shared {
             partials_arrived[warp].init(1);
             partials_read[warp].init(1);
         }
-        for (int slot = 0; kHasScales && slot < kScaleSlots; ++slot) {
-            scales_filled[slot].init(32);
-            scales_emptied[slot].init(kTeamWarps);
-        }
+        if constexpr (kForm == kScaled) scales_filled.init(32), scales_emptied.init(kTeamWarps);
         all_sent = 0;
         fence_barrier_init();
     }
@@ -74,22 +70,19 @@ struct Shared {
 
 static_assert(sizeof(Shared) <= DG_SHARED_BYTES, "the host sized shared memory differently");
 
-// A place in a ring of buffers.
-template <int length>
-struct Ring {
+// A place in the ring of stages.
+struct Cursor {
     u32 stage = 0, parity = 0;
 
     DG_INLINE void advance() {
-        if (++stage == length) stage = 0, parity ^= 1;
+        if (++stage == kStages) stage = 0, parity ^= 1;
     }
 
     DG_INLINE void skip(u32 steps) {
-        parity ^= (stage + steps) / length % 2;
-        stage = (stage + steps) % length;
+        parity ^= (stage + steps) / kStages % 2;
+        stage = (stage + steps) % kStages;
     }
 };
-
-using Cursor = Ring<kStages>;
 
 // This CTA's place in its cluster.
 struct Seat {

@@ -1,88 +1,103 @@
 // The scales of FP8 operands. A warp of their own loads them word by word, so that they may have
-// any strides.
+// any strides: a tile's at once, or if they come in blocks, each stage's with it.
 #pragma once
 #include "flags.cuh"
 #include "tiles.cuh"
 
-// Where this lane's scales of a tile lie, at the start of K.
-struct ScaleSources {
-    static constexpr int kColumnScales = kTileN / kColumnsPerScale;
-    const u8 *rows[kTileM / 32], *columns[(kColumnScales + 31) / 32];
-    i64 column_step;
+constexpr int kColumnScales = kTileN / kColumnsPerScale;
 
-    DG_INLINE ScaleSources(const GemmArguments& arguments, const Tile& tile) {
-        const Matrix& of_a = arguments.a_scale;
+// Where a tile's `index`-th scales lie, at the start of K.
+DG_INLINE const u8* row_scale(const GemmArguments& arguments, const Tile& tile, int index) {
+    const Matrix& scales = arguments.a_scale;
+    return scales.at(min(tile.row + index, scales.rows - 1), 0, tile.batch);
+}
+
+DG_INLINE const Matrix& column_scales(const GemmArguments& arguments, const Tile& tile, int index) {
+    return arguments.b_sides[kGated ? index >= kColumnScales / 2 : tile.panel];
+}
+
+DG_INLINE const u8* column_scale(const GemmArguments& arguments, const Tile& tile, int index) {
+    const Matrix& scales = column_scales(arguments, tile, index);
+    const int column = tile.column + index * kColumnsPerScale % kOutputColumns;
+    return scales.at(0, min(column / (kForm == kBlockScaled ? kScaleBlock : 1), scales.columns - 1),
+                     tile.batch);
+}
+
+DG_INLINE void load_tile_scales(const GemmArguments& arguments, Shared& shared, const Tile& tile,
+                                u32 parity) {
+    shared.scales_emptied.wait(parity ^ 1);
+#pragma unroll 1
+    for (int i = lane(); i < kTileM; i += 32)
+        load_word_async(&shared.scales[0].rows[i], row_scale(arguments, tile, i));
+#pragma unroll 1
+    for (int i = lane(); i < kColumnScales; i += 32)
+        load_word_async(&shared.scales[0].columns[i], column_scale(arguments, tile, i));
+    shared.scales_filled.arrive_after_words();
+}
+
+DG_INLINE void load_block_scales(const TileWalk& walk, Shared& shared, Cursor& cursor, Seat seat) {
+    const GemmArguments& arguments = walk.arguments;
+    const u8* rows[kTileM / 32];
+#pragma unroll
+    for (int i = 0; i < kTileM / 32; ++i)
+        rows[i] = row_scale(arguments, walk.tile, 32 * i + lane());
+    const u8* column = column_scale(arguments, walk.tile, lane());
+    const i64 column_step = column_scales(arguments, walk.tile, lane()).row_stride;
+#pragma unroll 1
+    for (int step = 0; step < walk.steps(); ++step, cursor.advance()) {
+        const u32 block = min(walk.block_at(step * kSplits + seat.split), arguments.k_blocks - 1);
+        Scales& scales = shared.scales[cursor.stage];
+        shared.stage_emptied[cursor.stage].wait(cursor.parity ^ 1);
 #pragma unroll
         for (int i = 0; i < kTileM / 32; ++i)
-            rows[i] = of_a.at(min(tile.row + 32 * i + lane(), of_a.rows - 1), 0, tile.batch);
-#pragma unroll
-        for (int i = 0; 32 * i < kColumnScales; ++i) {
-            const int offset = min(32 * i + lane(), kColumnScales - 1) * kColumnsPerScale;
-            const Matrix& of_b = arguments.b_sides[kGated ? offset / kOutputColumns : tile.panel];
-            const int column = tile.column + offset % kOutputColumns;
-            const int index = kForm == kBlockScaled ? column / kScaleBlock : column;
-            columns[i] = of_b.at(0, min(index, of_b.columns - 1), tile.batch);
-            column_step = of_b.row_stride;
-        }
+            load_word_async(&scales.rows[32 * i + lane()],
+                            rows[i] + block * arguments.a_scale.column_stride);
+        if (lane() < kColumnScales)
+            load_word_async(&scales.columns[lane()], column + block * column_step);
+        shared.stage_filled[cursor.stage].arrive_after_words();
     }
-
-    DG_INLINE void load(Scales& scales, i64 row_step, u32 block) const {
-#pragma unroll
-        for (int i = 0; i < kTileM / 32; ++i)
-            load_word_async(&scales.rows[32 * i + lane()], rows[i] + block * row_step);
-#pragma unroll
-        for (int i = 0; 32 * i < kColumnScales; ++i)
-            if (32 * i + lane() < kColumnScales)
-                load_word_async(&scales.columns[32 * i + lane()], columns[i] + block * column_step);
-    }
-};
+}
 
 DG_INLINE void run_scale_loader(const GemmArguments& arguments, Shared& shared) {
     const Seat seat = Seat::mine();
-    Ring<kScaleSlots> slot;
     TileWalk walk{arguments};
-    for (int index = first_tile(); walk.reach(index, seat); index += cluster_count()) {
+    Cursor cursor;
+    u32 parity = 0;
+    for (int index = first_tile(); walk.reach(index, seat); index += cluster_count(), parity ^= 1) {
         if constexpr (kRole == kGather) {  // the scales come with the first K
             const ListedTile listed = listed_tile(arguments, index, seat);
+#pragma unroll 1
             for (int i = lane(); i < listed.count; i += 32)
                 if (const Wait wait = arguments.tables.waits[listed.first + i]; wait.position == 0)
                     wait_for_flag(arguments.tables.control, wait);
             __syncwarp();
         }
-        auto hand_over = [&](auto load) {
-            shared.scales_emptied[slot.stage].wait(slot.parity ^ 1);
-            load(shared.scales[slot.stage]);
-            shared.scales_filled[slot.stage].arrive_after_words();
-            slot.advance();
-        };
-        if constexpr (kForm == kScaled) {
-            hand_over(
-                [&](Scales& scales) { ScaleSources(arguments, walk.tile).load(scales, 0, 0); });
-            continue;
-        }
-        const ScaleSources sources(arguments, walk.tile);
-#pragma unroll 1
-        for (int step = 0; step < walk.steps(); ++step) {
-            const int block =
-                min(walk.block_at(step * kSplits + seat.split), arguments.k_blocks - 1);
-            hand_over([&](Scales& scales) {
-                sources.load(scales, arguments.a_scale.column_stride, block);
-            });
-        }
+        if constexpr (kForm == kScaled)
+            load_tile_scales(arguments, shared, walk.tile, parity);
+        else
+            load_block_scales(walk, shared, cursor, seat);
+    }
+    if constexpr (kForm == kBlockScaled &&
+                  kGrouping != kUngrouped) {  // the stage that ends the groups
+        shared.stage_emptied[cursor.stage].wait(cursor.parity ^ 1);
+        shared.stage_filled[cursor.stage].arrive();
     }
 }
 
-// A consumer warp's end of that.
-struct ScaleReader {
-    Shared& shared;
-    Ring<kScaleSlots> slot;
-
-    template <class Use>
-    DG_INLINE void read_next(Use use) {
-        shared.scales_filled[slot.stage].wait(slot.parity);
-        use(shared.scales[slot.stage]);
-        __syncwarp();
-        if (lane() == 0) shared.scales_emptied[slot.stage].arrive();
-        slot.advance();
+// A consumer warp applies a tile's scales once its sum is complete.
+DG_INLINE void apply_tile_scales(float (&totals)[kStripColumns / 2], Shared& shared, int team_warp,
+                                 u32 parity) {
+    const Scales& scales = shared.scales[0];
+    shared.scales_filled.wait(parity);
+    const float* rows = scales.rows + strip_row(team_warp, 0) + lane() / 4;
+    const float upper = rows[0], lower = rows[8];
+#pragma unroll
+    for (int group = 0; group < kTileN / 8; ++group) {
+        const float2 pair = reinterpret_cast<const float2*>(scales.columns)[4 * group + lane() % 4];
+        float* values = totals + 4 * group;
+        values[0] *= upper * pair.x, values[1] *= upper * pair.y;
+        values[2] *= lower * pair.x, values[3] *= lower * pair.y;
     }
-};
+    __syncwarp();
+    if (lane() == 0) shared.scales_emptied.arrive();
+}

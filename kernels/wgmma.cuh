@@ -9,8 +9,8 @@ DG_INLINE u64 describe(u32 units, int first, int quarter) {
     constexpr u32 kSwizzle = Layout::kRowBytes == 128 ? 1 : Layout::kRowBytes == 64 ? 2 : 3;
     constexpr u32 kLeadingBytes = Layout::kKMajor ? 16 : Layout::kBoxSpacing;
     constexpr u32 kStrideBytes = 8 * Layout::kRowBytes;
-    const u32 offset = first * 128 + quarter * (Layout::kKMajor ? 32 : 16 * Layout::kRowBytes);
-    const u32 low = units + (kLeadingBytes >> 4 << 16) + (offset >> 4);
+    constexpr u32 kQuarterUnits = Layout::kKMajor ? 2 : Layout::kRowBytes;
+    const u32 low = units + (kLeadingBytes >> 4 << 16) + first * 8 + quarter * kQuarterUnits;
     return u64(kSwizzle << 30 | kStrideBytes >> 4) << 32 | low;
 }
 

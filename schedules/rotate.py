@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from .program import Builder, Chunk, Chunking, Copy, Problem, Product, Program
 
 _K_GRAIN = 256
+_FEWEST_PUSHED = 1 << 16  # elements in a slab; a smaller one takes less time than its flag
 _MOST_PUSHED = 1 << 24  # elements in a shard; beyond, a copy engine's set-up no longer counts
 
 
@@ -85,14 +86,18 @@ def chunkings(problem: Problem) -> Iterator[Chunking]:
         found = [Chunking(joined=True), Chunking(4, first, joined=True), *found]
         found += [Chunking(slabs, turns) for slabs in (2, 4) for turns in (first, last)]
         found += [Chunking(slabs, batch=hops) for slabs in (2, 4)]
-        if max(problem.sizes) * problem.breadth <= _MOST_PUSHED:
+        shard = max(problem.sizes) * problem.breadth
+        if shard <= _MOST_PUSHED:
             cuts = [
                 Chunking(joined=True),
                 Chunking(),
-                Chunking(2),
                 Chunking(4),
                 Chunking(4, first),
                 Chunking(4, last),
             ]
-            found += [cut._replace(pushed=True) for cut in cuts]
+            found += [
+                cut._replace(pushed=True)
+                for cut in cuts
+                if cut.slabs == 1 or shard >= cut.slabs * _FEWEST_PUSHED
+            ]
     yield from dict.fromkeys(found)

@@ -84,8 +84,7 @@ def _scaled_product(
     if not blocked and _cublas_takes_fp8(a, b, output):
         if a_scale.stride(0) == b_scale.stride(1) == 0:
             a_scale, b_scale = a_scale[0, 0], b_scale[0, 0]
-        scales = (_dense(scale) for scale in (a_scale, b_scale))
-        torch._scaled_mm(a, b, *scales, out_dtype=output.dtype, out=output)
+        torch._scaled_mm(a, b, _dense(a_scale), _dense(b_scale), out_dtype=output.dtype, out=output)
         return
     product = a.new_empty(output.shape, dtype=torch.float32)
     if blocked:

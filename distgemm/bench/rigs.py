@@ -15,8 +15,10 @@ import torch
 from cuda.bindings import driver as cu
 
 from ..agreement import Agreement
-from ..cuda.arguments import Push
-from ..cuda.driver import Device, check, get_device
+from ..cuda import round_kernels
+from ..cuda.arguments import AddArguments, Push, Sum
+from ..cuda.driver import Device, Launch, check, get_device
+from ..cuda.matrices import describe
 from ..cuda.streams import get_streams, new_event
 from ..group import Group
 from ..launch import SingleWorld
@@ -24,7 +26,7 @@ from ..link import measure_link
 from ..runner import Runner
 from ..scaled_rows import Shard, copy_shard
 from ..schedules.cost import NVLINK
-from ..schedules.program import Chunk, Program
+from ..schedules.program import Chunk, Collective, Program
 from ..sm_limit import limit_sms
 from ..transport.base import DATA_OFFSET
 from ..transport.device import flag_offset
@@ -56,6 +58,7 @@ class Peers(Protocol):
 
 class RigTransport(MappedTransport):
     peers: Peers | None = None
+    stores_in: Collective  # where the kernel's own stores are timed
 
     def __init__(self, gpu: Device, ranks: int) -> None:
         super().__init__(Agreement(_MirrorWorld(ranks), _TIMEOUT, one_host=False), gpu, gpu.sms)
@@ -143,23 +146,42 @@ class Paced(RigTransport):
     long as the chunk would on NVLink.
     """
 
-    name = "the paced rig"
+    name, stores_in = "the paced rig", "gather"
     _BALLAST_BYTES = 64 << 20
 
     def __init__(self, gpu: Device, ranks: int) -> None:
         super().__init__(gpu, ranks)
         self._source = _pinned(self._BALLAST_BYTES)
         self._sink = torch.empty_like(self._source, device=self.device)
-        ballast = {"copy": lambda _: self._sink.copy_(self._source, non_blocking=True)}
-        seconds = compare(ballast, self.device, Effort(4, 1, rounds=3))["copy"].seconds
-        self._scale = self._BALLAST_BYTES / seconds / NVLINK.bandwidth
+        by_kernel = self._storing_kernel()
+        ballasts = {
+            "copy": lambda _: self._sink.copy_(self._source, non_blocking=True),
+            "stores": lambda _: by_kernel(gpu.stream()),
+        }
+        timings = compare(ballasts, self.device, Effort(4, 1, rounds=3))
+        self._scale = self._BALLAST_BYTES / timings["copy"].seconds / NVLINK.bandwidth
+        self._store_scale = self._BALLAST_BYTES / timings["stores"].seconds / NVLINK.store_bandwidth
+
+    def _storing_kernel(self) -> Launch:
+        """Writes all the ballast to host memory as fast as SMs can, with no flags or fences."""
+        vectors, piece = self._BALLAST_BYTES // 16, 1024
+        source = Sum(self._sink.data_ptr(), sources=1, rows=1, columns=8 * vectors)
+        source.vectors_per_row, source.pieces, source.piece_vectors = (
+            vectors,
+            vectors // piece,
+            piece,
+        )
+        fields = AddArguments(source, result=describe(self._source.view(torch.bfloat16)))
+        fields.epilogue.alpha = 1
+        kernel = round_kernels.load(self.gpu, "bfloat16").add
+        return Launch(kernel, self.gpu.sms, fields, overlaps_launch=False)
 
     def ballast_for(self, push: Push) -> Push:
-        """Stores to host memory, of as many bytes as a copy's ballast would have."""
-        ballast = Push.from_buffer_copy(push)
+        """Stores to host memory that last as long as the push's own would on NVLink."""
+        ballast, scale = Push.from_buffer_copy(push), self._store_scale
         ballast.target = self._source.data_ptr()
-        ballast.vectors = ballast.vectors_per_row = math.ceil(push.vectors * self._scale)
-        ballast.piece_vectors = 8 * math.ceil(push.piece_vectors * self._scale / 8)
+        ballast.vectors = ballast.vectors_per_row = math.ceil(push.vectors * scale)
+        ballast.piece_vectors = 8 * math.ceil(push.piece_vectors * scale / 8)
         return ballast
 
     def take_as_long_as(self, size: int, stream: int) -> None:
@@ -190,7 +212,7 @@ class Scaled(RigTransport):
     and what it receives comes from there.
     """
 
-    name = "the scaled rig"
+    name, stores_in = "the scaled rig", "scatter"
 
     def __init__(self, gpu: Device, ranks: int) -> None:
         self._outboxes: list[torch.Tensor] = []  # prepared rounds point into the older ones
@@ -316,7 +338,7 @@ def open_rig(name: str, ranks: int, backend: str | None) -> Iterator[Group]:
         best = "hopper" if gpu.is_hopper else "portable"
         runner = Runner(
             transport,
-            measure_link(transport, stores=name == "scaled" and gpu.is_hopper),
+            measure_link(transport, stores=transport.stores_in if gpu.is_hopper else None),
             backend or best,
             named=bool(backend),
         )

@@ -42,13 +42,8 @@ TILINGS = (
 _FP8_TILINGS = (
     *(tiling for tiling in TILINGS if not tiling.pingpong and tiling.tile_m < 192),
     Tiling(128, 192, 2),
-    Tiling(128, 192, 1, 2),
     Tiling(128, 160, 2),
     Tiling(128, 128, 2),
-    Tiling(192, 128, 1, 2),
-    Tiling(192, 128, 2),
-    Tiling(192, 128),
-    Tiling(192, 112, 1, 2),
 )
 _SPARSE_TILINGS = (
     Tiling(192, 256, 2),
@@ -127,9 +122,7 @@ def _multiplying_clocks(config: KernelConfig, flops: int) -> float:
     if form == "dense":
         return clocks
     # A warpgroup pauses after each batch of instructions, and only another one can fill the gap.
-    batches = (
-        1 if form == "sparse" else config.strips * config.tiling.tile_n // config.piece_columns
-    )
+    batches = 1 if form == "sparse" else config.tiling.tile_n // config.piece_columns
     alone = clocks / config.consumers + batches * _PAUSE_CLOCKS
     if config.variant.scaled:
         alone += config.accumulators

@@ -10,9 +10,10 @@ from ..cuda.jit import Recipe
 
 TILE_K = 64  # of 16 bits. A stage of FP8 has as many bytes.
 _SHARED_LIMIT = 232_448
-_BARRIER_BYTES, _BARRIER_BYTES_PER_STAGE = 384, 56
+_BARRIER_BYTES, _BARRIER_BYTES_PER_STAGE = 384, 48
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 _MAX_STAGES = 12
+_SPARE_REGISTERS = 32
 _SCALE_BLOCK, _SPARSE_BYTES_PER_COLUMN = 128, 72
 
 Role = Literal["local", "gather", "scatter"]
@@ -89,7 +90,6 @@ class Variant(NamedTuple):
 class KernelConfig:
     tiling: Tiling
     variant: Variant
-    x: int = 3
 
     @property
     def teams(self) -> int:
@@ -123,16 +123,12 @@ class KernelConfig:
     def piece_columns(self) -> int:
         """Of each FP8 instruction: the whole strip, if its partial sums fit in registers."""
         whole = self.tiling.tile_n
-        fits = self.accumulators + whole // 2 + self._spare_registers <= self._registers[1]
+        fits = self.accumulators + whole // 2 + _SPARE_REGISTERS <= self._registers[1]
         return whole if fits or not self.variant.scaled else whole // 2
 
     @property
     def _busy_registers(self) -> int:
         return self.accumulators + self.piece_columns // 2 * self.variant.scaled
-
-    @property
-    def _spare_registers(self) -> int:
-        return 24 if self.variant.scaled and self.consumers == 3 else 32
 
     @property
     def output_columns(self) -> int:
@@ -228,7 +224,7 @@ class KernelConfig:
         return (
             self.output_columns % (64 if variant.form == "sparse" else 16) == 0
             and not (variant.grouping and (self.strips > 1 or tiling.pingpong or tiling.splits > 1))
-            and self._busy_registers + self._spare_registers <= self._registers[1]
+            and self._busy_registers + _SPARE_REGISTERS <= self._registers[1]
             and self.output_columns % (8 * tiling.cluster_m) == 0
             and self.accumulators + spare_registers <= self._registers[1]
             and (self.consumers < 3 or (self.accumulators <= 96 and variant.role != "scatter"))
@@ -239,7 +235,6 @@ class KernelConfig:
         tiling, variant = self.tiling, self.variant
         macros = {
             "ROLE": f"k{variant.role.title()}",
-            "X": self.x,
             "FORM": get_args(Form).index(variant.form),
             "GROUPING": (None, *get_args(Grouping)).index(variant.grouping),
             "REPORTS_AMAX": int(variant.reports_amax),

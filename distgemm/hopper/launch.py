@@ -52,7 +52,8 @@ def _layout(a: torch.Tensor, bs: Tensors, encoding: Encoding) -> tuple[bool, boo
         return False, False
     if encoding.a_scale is not None or encoding.compressed:  # wgmma transposes only 16 bits
         return True, True
-    a_k_major = tma_can_load(a) or not (tma_can_load(a.mT) or a.stride(-2) == 1)
+    prefers_k = tma_can_load(a) or not (tma_can_load(a.mT) or a.stride(-2) == 1)
+    a_k_major = prefers_k or encoding.offsets is not None  # the same goes for groups of rows
     if all(tma_can_load(b.mT) for b in bs):
         return a_k_major, True
     return a_k_major, not (all(map(tma_can_load, bs)) or bs[0].stride(-1) == 1)
