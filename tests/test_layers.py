@@ -9,6 +9,7 @@ from tests.programs import experts
 from tests.ranks import PROGRAMS, ROOT, assert_sections_pass, run_in_one_job, run_sections
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUANTIZED = ["mlps", "linears", "conversions", "mistakes"]
 SECTIONS = {
     "gradients": ["gathers", "reductions", "lists", "autocast", "bad_arguments", "compiled"],
     "experts": [section.__name__ for section in experts.SECTIONS],
@@ -22,6 +23,7 @@ SECTIONS = {
         "compiled",
         "training",
     ],
+    "quantized_layers": [*QUANTIZED, "sparse_gradients", "compiling"],
     "models": ["families", "plans", "state_dicts", "safetensors", "save"],
 }
 
@@ -103,3 +105,9 @@ def test_quantized_layers(gpus):
     if not gpus:  # these are the same on any backend, and would compile many kernels
         sections += ["sparse_gradients", "compiling"]
     run_sections(3, PROGRAMS / "quantized_layers.py", sections, gpus=gpus)
+
+
+@pytest.mark.gpu
+def test_quantized_layers_on_a_gpu():
+    """The other sections are the same on any backend, and would compile many kernels."""
+    run_sections(3, PROGRAMS / "quantized_layers.py", QUANTIZED, gpus=True)
