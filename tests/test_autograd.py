@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import distgemm as dg
-from distgemm.autograd import custom_ops, dispatch
-from distgemm.autograd.call import Call
+from distgemm.autograd import dispatch
+from distgemm.autograd.call import PLAIN_FIELDS, Call
 
 
 def leaves(*shapes):
@@ -110,5 +110,6 @@ def test_plain_calls_bypass_the_custom_ops():
 
 def test_torch_accepts_the_registration():
     a, b, bias = leaves((2, 5, 4), (4, 3), 3)
-    outcomes = torch.library.opcheck(custom_ops.gemm, tuple(Call(a, [b], [bias], alpha=2.0)))
+    arguments = Call(a, [b], [bias], alpha=2.0)[:PLAIN_FIELDS]
+    outcomes = torch.library.opcheck(torch.ops.distgemm.gemm, arguments)
     assert set(outcomes.values()) == {"SUCCESS"}

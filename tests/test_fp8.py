@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 
 import distgemm as dg
-from distgemm.autograd import custom_ops
 from distgemm.autograd.call import Call
 from tests.encoded import E4M3, E5M2, encode, scales
 from tests.exact import Numbers, assert_exact, product
@@ -362,5 +361,7 @@ def test_torch_accepts_the_registration():
     call = Call(a.values, [b.values], [bias], **encoding)
     # torch's check of the schema compares the arguments with operations that FP8 lacks.
     checks = ("test_faketensor", "test_aot_dispatch_dynamic")
-    outcomes = torch.library.opcheck(custom_ops.gemm, tuple(call), test_utils=checks)
+    outcomes = torch.library.opcheck(
+        torch.ops.distgemm.gemm_encoded, tuple(call), test_utils=checks
+    )
     assert set(outcomes.values()) == {"SUCCESS"}

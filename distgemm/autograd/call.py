@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import torch
 
-# With `Call`'s defaults: torch drops trailing arguments that have them, and each costs host time.
-SCHEMA = (
-    "(Tensor a, Tensor[] bs, Tensor[] biases, Tensor? c, float alpha, float? beta, "
+_PLAIN = (
+    "Tensor a, Tensor[] bs, Tensor[] biases, Tensor? c, float alpha, float? beta, "
     "str? activation, ScalarType? out_dtype, bool return_preactivations, int? group, int dim, "
-    "SymInt[]? sizes=None, str schedule='auto', ScalarType? reduce_dtype=None, str gather='a', "
-    "bool return_gathered=False, bool column_major=False, Tensor? a_scale=None, "
-    "Tensor[]? b_scales=None, SymInt[]? sparse_shapes=None, bool return_amax=False) -> Tensor[]"
+    "SymInt[]? sizes, str schedule, ScalarType? reduce_dtype, str gather, bool return_gathered, "
+    "bool column_major"
 )
+_ENCODING = "Tensor? a_scale, Tensor[]? b_scales, SymInt[]? sparse_shapes, bool return_amax"
+# Two ops for each operation: torch's host time grows with the square of the number of arguments.
+PLAIN_SCHEMA, ENCODED_SCHEMA = f"({_PLAIN}) -> Tensor[]", f"({_PLAIN}, {_ENCODING}) -> Tensor[]"
+PLAIN_FIELDS = _PLAIN.count(",") + 1
 
 
 class Call(NamedTuple):

@@ -16,11 +16,14 @@ from ..ops.operands import Keywords, Tensors
 from ..ops.scales import encode_scales
 from ..schedules.program import Collective
 from ..sparse import SparseWeight
-from .call import SCHEMA, Call, widths_of
+from .call import ENCODED_SCHEMA, PLAIN_FIELDS, PLAIN_SCHEMA, Call, widths_of
 from .handles import group_of
 from .ordering import keep_in_order
 
 Results = list[torch.Tensor]
+
+# For each operation, its op for plain calls and that for scales, sparse weights and amax.
+OPS: dict[str, tuple[CustomOpDef, CustomOpDef]] = {}
 
 
 def define(
@@ -43,9 +46,17 @@ def define(
     return op
 
 
+def apply(name: str, call: Call) -> Results:
+    """A new list, because torch.compile does not let an op's own be changed."""
+    plain, encoded = OPS[name]
+    if call.a_scale is not None or call.b_scales or call.sparse_shapes or call.return_amax:
+        return list(encoded(*call))
+    return list(plain(*call[:PLAIN_FIELDS]))
+
+
 def _operation(
     name: str, run: Callable[[Call, Keywords], Any], fake: Callable[[Call], Results]
-) -> CustomOpDef:
+) -> None:
     """An op that has a gradient may not change its arguments, so `amax` is one of its results."""
 
     def run_call(*arguments: Any) -> Results:
@@ -60,7 +71,10 @@ def _operation(
         call = Call(*arguments)
         return [*fake(call), _empty_amax(call)] if call.return_amax else fake(call)
 
-    return define(name, SCHEMA, run_call, fake_call, collective=name != "gemm")
+    OPS[name] = (
+        define(name, PLAIN_SCHEMA, run_call, fake_call, collective=name != "gemm"),
+        define(f"{name}_encoded", ENCODED_SCHEMA, run_call, fake_call, collective=name != "gemm"),
+    )
 
 
 def _listed(results: Tensors) -> Results:
@@ -203,14 +217,10 @@ def _fake_scatter(call: Call) -> Results:
     return _empty_results(call, shape[:-1], shape[-1:])
 
 
-gemm = _operation("gemm", _run_gemm, _fake_gemm)
-all_gather_gemm = _operation("all_gather_gemm", _run_gather, _fake_gather)
-gemm_reduce_scatter = _operation(
-    "gemm_reduce_scatter", functools.partial(_run_reduction, "scatter"), _fake_scatter
-)
-gemm_all_reduce = _operation(
-    "gemm_all_reduce", functools.partial(_run_reduction, "all-reduce"), _fake_gemm
-)
+_operation("gemm", _run_gemm, _fake_gemm)
+_operation("all_gather_gemm", _run_gather, _fake_gather)
+_operation("gemm_reduce_scatter", functools.partial(_run_reduction, "scatter"), _fake_scatter)
+_operation("gemm_all_reduce", functools.partial(_run_reduction, "all-reduce"), _fake_gemm)
 
 
 def _fake_regather(

@@ -24,12 +24,6 @@ _is_grad_enabled = torch.is_grad_enabled
 
 _TENSORS = {torch.Tensor, torch.nn.Parameter}
 _LISTS = (list, tuple)
-_OPS = {
-    "gemm": custom_ops.gemm,
-    "all_gather_gemm": custom_ops.all_gather_gemm,
-    "gemm_reduce_scatter": custom_ops.gemm_reduce_scatter,
-    "gemm_all_reduce": custom_ops.gemm_all_reduce,
-}
 _SCHEDULE_NAMES = {
     "all_gather_gemm": ("auto", *SCHEDULES["gather"]),
     "gemm_reduce_scatter": ("auto", *SCHEDULES["scatter"]),
@@ -93,8 +87,7 @@ def run(
     if name == "all_gather_gemm" and call.sizes is None:
         assert group is not None
         call = call._replace(sizes=_gathered_sizes(call, group, needs_gradient))
-    # A new list, because torch.compile does not let an op's own be changed.
-    results = list(_differentiably(name, call) if needs_gradient else _OPS[name](*call))
+    results = _differentiably(name, call) if needs_gradient else custom_ops.apply(name, call)
 
     if amax is not None:
         amax.copy_(results.pop().detach())
@@ -228,11 +221,12 @@ def _gathered_sizes(call: Call, group: Group, needs_gradient: bool) -> list[int]
 def _differentiably(name: str, call: Call) -> list[torch.Tensor]:
     """An activation's gradient needs its input, which a fused epilogue would not have stored."""
     if call.activation == "swiglu":
-        results: list[torch.Tensor] = _OPS[name](*call._replace(return_preactivations=True))
+        results = custom_ops.apply(name, call._replace(return_preactivations=True))
         return results if call.return_preactivations else [results[0], *results[3:]]
     if call.activation is None:
-        return list(_OPS[name](*call))
-    results, count = _OPS[name](*call._replace(activation=None, return_amax=False)), len(call.bs)
+        return custom_ops.apply(name, call)
+    results = custom_ops.apply(name, call._replace(activation=None, return_amax=False))
+    count = len(call.bs)
     activated = [ELEMENTWISE[call.activation](result) for result in results[:count]]
     return activated + results[count:] + ([_amax_of(activated)] if call.return_amax else [])
 

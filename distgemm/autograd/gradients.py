@@ -53,18 +53,15 @@ class _Product(NamedTuple):
     needs_b: bool
     call: Call
 
-    def run(
-        self, op: Callable[..., Any], a: torch.Tensor, b: torch.Tensor, **options: Any
-    ) -> torch.Tensor:
-        result: torch.Tensor = op(*self.backward_call(a, b, **options))[0]
-        return result
+    def run(self, name: str, a: torch.Tensor, b: torch.Tensor, **options: Any) -> torch.Tensor:
+        return custom_ops.apply(name, self.backward_call(a, b, **options))[0]
 
     def backward_call(self, a: torch.Tensor, b: torch.Tensor, **options: Any) -> Call:
         call = Call(a, [b], [], alpha=self.call.alpha, group=self.call.group)
         return call._replace(**options)
 
     def multiply(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        return self.run(custom_ops.gemm, a, b, group=None)
+        return self.run("gemm", a, b, group=None)
 
     def gradient_of_b(self, grad: torch.Tensor) -> torch.Tensor:
         """Laid out like `b`, or autograd would copy it before it became a weight's `grad`."""
@@ -87,7 +84,7 @@ def _is_column_major(matrix: torch.Tensor) -> bool:
 def _of_gemm(product: _Product) -> tuple[Gradient, Gradient]:
     grad, b, grad_a = product.grad, product.b, None
     if product.needs_a and product.call.group is not None:
-        grad_a = product.run(custom_ops.gemm_all_reduce, grad, b.mT)
+        grad_a = product.run("gemm_all_reduce", grad, b.mT)
     elif product.needs_a:
         grad_a = product.multiply(grad, b.mT).sum_to_size(product.a.shape)
     return grad_a, product.gradient_of_b(grad) if product.needs_b else None
@@ -100,14 +97,15 @@ def _of_all_reduce(product: _Product) -> tuple[Gradient, Gradient]:
 
 def _of_scatter(product: _Product) -> tuple[Gradient, Gradient]:
     call, a, b = product.call, product.a, product.b
-    grad_a, *gathered = custom_ops.all_gather_gemm(
-        *product.backward_call(
+    grad_a, *gathered = custom_ops.apply(
+        "all_gather_gemm",
+        product.backward_call(
             product.grad,
             b.mT if product.needs_a else b.mT[:, :0],
             dim=call.dim,
             sizes=custom_ops.scattered_sizes(call, [*a.shape[:-1], b.shape[-1]]),
             return_gathered=product.needs_b,
-        )
+        ),
     )
     grad_b = product.gradient_of_b(gathered[0]) if product.needs_b else None
     return grad_a if product.needs_a else None, grad_b
@@ -168,12 +166,10 @@ def _of_matrix_gather(
                 grad, weight, product.a, product.call.group, sizes
             )
             return grad_a, product._replace(a=whole).gradient_of_b(product.grad)
-        grad_a = product.run(
-            custom_ops.gemm_reduce_scatter, grad, weight, dim=dim, sizes=sizes, alpha=1.0
-        )
+        grad_a = product.run("gemm_reduce_scatter", grad, weight, dim=dim, sizes=sizes, alpha=1.0)
     if product.needs_b:
         grad_b = product.run(
-            custom_ops.all_gather_gemm,
+            "all_gather_gemm",
             product.a.mT,
             product.grad,
             dim=1 - dim,
@@ -259,10 +255,11 @@ def _backward(
     return tuple(gradients.values())[: len(ctx.needs_input_grad)]
 
 
-for _op, _formula in (
-    (custom_ops.gemm, _of_gemm),
-    (custom_ops.all_gather_gemm, _of_gather),
-    (custom_ops.gemm_reduce_scatter, _of_scatter),
-    (custom_ops.gemm_all_reduce, _of_all_reduce),
+for _name, _formula in (
+    ("gemm", _of_gemm),
+    ("all_gather_gemm", _of_gather),
+    ("gemm_reduce_scatter", _of_scatter),
+    ("gemm_all_reduce", _of_all_reduce),
 ):
-    _op.register_autograd(functools.partial(_backward, _formula), setup_context=_keep)
+    for _op in custom_ops.OPS[_name]:
+        _op.register_autograd(functools.partial(_backward, _formula), setup_context=_keep)
