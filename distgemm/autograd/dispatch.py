@@ -97,7 +97,7 @@ def run(
     if out is not None:
         results = [_fill(*pair) for pair in zip(_entries(out), results, strict=True)]
     if call.activation == "swiglu":
-        result = tuple(results) if call.return_preactivations else results[0]
+        result: Any = tuple(results) if call.return_preactivations else results[0]
     else:
         result = results if isinstance(b, _LISTS) else results[0]
     return (gathered, result) if call.return_gathered else result
