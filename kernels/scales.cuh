@@ -95,8 +95,9 @@ DG_INLINE void apply_tile_scales(float (&totals)[kStripColumns / 2], Shared& sha
     for (int group = 0; group < kTileN / 8; ++group) {
         const float2 pair = reinterpret_cast<const float2*>(scales.columns)[4 * group + lane() % 4];
         float* values = totals + 4 * group;
-        values[0] *= upper * pair.x, values[1] *= upper * pair.y;
-        values[2] *= lower * pair.x, values[3] *= lower * pair.y;
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+            values[i] = values[i] * (i / 2 ? lower : upper) * (i % 2 ? pair.y : pair.x);
     }
     __syncwarp();
     if (lane() == 0) shared.scales_emptied.arrive();

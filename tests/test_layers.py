@@ -99,14 +99,6 @@ def test_layers_on_a_gpu():
     run_sections(2, PROGRAMS / "gpu_layers.py", sections, gpus=True)
 
 
-@pytest.mark.parametrize("gpus", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_quantized_layers(gpus):
-    sections = ["mlps", "linears", "conversions", "mistakes"]
-    if not gpus:  # these are the same on any backend, and would compile many kernels
-        sections += ["sparse_gradients", "compiling"]
-    run_sections(3, PROGRAMS / "quantized_layers.py", sections, gpus=gpus)
-
-
 @pytest.mark.gpu
 def test_quantized_layers_on_a_gpu():
     """The other sections are the same on any backend, and would compile many kernels."""

@@ -199,6 +199,8 @@ class Operands:
         if amax.dtype != torch.float32 or amax.numel() != 1:
             raise ValueError("amax must be a float32 tensor of one element")
         _check_writable("amax", amax)
+        if any(amax is tensor for tensor in (*self.sides, *self.biases, self.c, *self.outs)):
+            raise ValueError("amax is cleared before the product, so it cannot be an input too")
         return amax.detach()
 
     def check_depth(self) -> None:
