@@ -14,10 +14,8 @@ from .backends.work import Work
 from .cuda.jit import cache_directory, write_atomically
 from .epilogue import IDENTITY
 from .hopper.choice import LARGEST_SENT_TILING
-from .hopper.config import Tiling
 from .link_check import COLUMNS, FEW_ROWS, only_gather, open_round
 from .schedules.cost import Link
-from .schedules.program import Chunking, Collective
 from .transport.base import Round
 from .transport.device import DeviceTransport
 
@@ -53,21 +51,13 @@ def _time_copies(transport: DeviceTransport, rows: int) -> float:
     return _seconds_per_hop(round, lambda: only_gather(round, None))
 
 
-def _time_stores(transport: DeviceTransport, collective: Collective, rows: int) -> float:
-    """A fused scatter, or a gather that pushes, with next to nothing to multiply. From a graph."""
-
-    def zeros(*shape: int) -> torch.Tensor:
-        return torch.zeros(shape, dtype=torch.bfloat16, device=transport.device)
-
-    round = open_round(transport, collective, rows, Chunking(pushed=collective == "gather"))
-    every_row = rows * transport.size
-    if collective == "gather":
-        shard, tiling = zeros(rows, COLUMNS), Tiling(64, 64)
-        work = Work(shard, [zeros(64, COLUMNS).T], [zeros(every_row, 64)], IDENTITY, shard)
-    else:
-        a, b, tiling = zeros(every_row, 64), zeros(COLUMNS, 64), LARGEST_SENT_TILING
-        work = Work(a, [b.T], [zeros(rows, COLUMNS)], IDENTITY)
-    executor = fuse(round, tiling, work)
+def _time_stores(transport: DeviceTransport, rows: int) -> float:
+    """A fused scatter with next to nothing to multiply, replayed from a graph."""
+    round = open_round(transport, "scatter", rows)
+    shapes = (rows * transport.size, 64), (COLUMNS, 64), (rows, COLUMNS)
+    a, b, out = (torch.zeros(s, dtype=torch.bfloat16, device=transport.device) for s in shapes)
+    work = Work(a, [b.T], [out], IDENTITY)
+    executor = fuse(round, LARGEST_SENT_TILING, work)
 
     def enqueue(stream: int) -> None:
         with transport.streams.using(stream):
@@ -80,8 +70,8 @@ def _time_stores(transport: DeviceTransport, collective: Collective, rows: int) 
     return seconds
 
 
-def measure_link(transport: DeviceTransport, *, stores: Collective | None) -> Link:
-    """With `stores`, also how fast the Hopper kernel writes into its peers in that collective."""
+def measure_link(transport: DeviceTransport, *, stores: bool) -> Link:
+    """With `stores`, also how fast the Hopper kernel writes into its peers."""
     hops, rows = transport.size - 1, _ALL_ROWS // transport.size
     small, large = _time_copies(transport, FEW_ROWS), _time_copies(transport, rows)
     bandwidth = (rows - FEW_ROWS) * _ROW_BYTES / max(large - small, large / 10)
@@ -89,7 +79,7 @@ def measure_link(transport: DeviceTransport, *, stores: Collective | None) -> Li
     link = Link.nominal(bandwidth, small * hops / (hops + 2))
     if not stores:
         return link
-    bare, whole = (_time_stores(transport, stores, count) for count in (FEW_ROWS, rows))
+    bare, whole = _time_stores(transport, FEW_ROWS), _time_stores(transport, rows)
     return link._replace(
         store_bandwidth=(rows - FEW_ROWS) * _ROW_BYTES / max(whole - bare, whole / 10),
         store_latency=max(link.store_latency, bare - _ROUND_SECONDS / hops),
@@ -103,7 +93,7 @@ def link_of(transport: DeviceTransport, gpus: list[str], *, stores: bool) -> Lin
     remembered = transport.agreement.exchange(marshal.dumps(_read(path)))[0]
     if figures := marshal.loads(remembered):
         return Link(*figures)
-    link = measure_link(transport, stores="scatter" if stores else None)
+    link = measure_link(transport, stores=stores)
     if transport.rank == 0:
         with contextlib.suppress(OSError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

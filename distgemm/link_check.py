@@ -8,16 +8,13 @@ from .transport.base import Round, Transport
 
 COLUMNS = 2048
 FEW_ROWS = 4  # 16 KiB
-_WHOLE_BLOCKS = Chunking()
 
 
-def open_round(
-    transport: Transport, collective: Collective, rows: int, chunking: Chunking = _WHOLE_BLOCKS
-) -> Round:
+def open_round(transport: Transport, collective: Collective, rows: int) -> Round:
     """Each rank's block has that many rows, in bf16."""
     problem = Problem(collective, (rows,) * transport.size, COLUMNS)
     schedule = "rotate" if collective == "gather" else "direct"
-    program = build_programs(problem, schedule, chunking)[transport.rank]
+    program = build_programs(problem, schedule, Chunking())[transport.rank]
     transport.reserve(2 * program.elements)
     return transport.open(program, torch.bfloat16)
 

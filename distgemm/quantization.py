@@ -21,6 +21,11 @@ def quantize(
     """
     _check(tensor, scaling, dtype)
     tensor = tensor.detach()
+    if tensor.is_cuda and scaling in ("row", "1x128") and not torch.compiler.is_compiling():
+        from .cuda import quantize as kernel
+
+        if kernel.suits(tensor):  # activations, whose quantization every call pays for
+            return kernel.quantize(tensor, dtype, _SMALLEST_SCALE, blocked=scaling == "1x128")
     if scaling in ("tensor", "row"):
         within = list(range(tensor.dim())) if scaling == "tensor" else [-1]
         scale = _scale(_largest(tensor, within), dtype)

@@ -163,6 +163,14 @@ struct SwigluArguments {
     u32 vectors, vectors_per_row;  // of 16 bytes, in each input
 };
 
+struct QuantizeArguments {
+    const u8* source;
+    u8* values;
+    float* scales;                                                 // contiguous along the rows
+    u32 rows, vectors_per_row, segments_per_row, segment_vectors;  // a vector is 8 values
+    float largest_value, smallest_scale;
+};
+
 // Something that a traced GEMM did. `first` and `second` are a tile's row and column, or a wait's
 // flag and sender.
 struct Span {

@@ -103,10 +103,11 @@ DG_INLINE void wait_for_flag(Control* control, const Wait& wait) {
     if (wait_until(control, wait.sender, [=] { return peek(flag) != 0; })) acquire(flag);
 }
 
-// Call it after writing `parts` of the destination. Whoever completes it raises its flag.
+// Call it after writing `parts` of the destination. Whoever completes it raises its flag. All
+// writers are on this GPU, so only the last needs a system-wide fence, which stalls the link.
 template <class Target>
 DG_INLINE void count_written(Control* control, const Target& destination, u32 parts) {
-    fence_system();
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
     if (atomicAdd(control->word(destination.counter), parts) + parts == destination.parts) {
         fence_system();
         post(destination.flag, 1u);

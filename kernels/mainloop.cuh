@@ -16,15 +16,20 @@ template <class Early, class Late>
 DG_INLINE void multiply(Accumulators& accumulators, Shared& shared, Cursor& cursor, int steps,
                         int team_warp, Seat seat, Early early, Late late) {
     u32 previous_stage = 0;
+    BlockScales scales;
+    auto await_stage = [&] {
+        shared.stage_filled[cursor.stage].wait(cursor.parity);
+        scales.read(shared, cursor.stage, team_warp);
+    };
     auto run_step = [&](int step, bool accumulate) {
         const u32 stage = cursor.stage;
         const StageUnits units(shared, stage);
-        if (kForm == kDense || !accumulate) shared.stage_filled[stage].wait(cursor.parity);
+        if (kForm == kDense || !accumulate) await_stage();
         cursor.advance();
         // The other forms pause after each batch, so they see to the barriers while it runs.
         auto meanwhile = [&](bool first, bool last) {
             if (first && accumulate) release_stage(shared, previous_stage, seat);
-            if (last && step + 1 < steps) shared.stage_filled[cursor.stage].wait(cursor.parity);
+            if (last && step + 1 < steps) await_stage();
         };
         if constexpr (kForm == kDense) {
             multiply_dense(accumulators, units, team_warp, accumulate);
@@ -34,7 +39,6 @@ DG_INLINE void multiply(Accumulators& accumulators, Shared& shared, Cursor& curs
             multiply_sparse(accumulators, shared.stages[stage].b, units, team_warp, accumulate,
                             meanwhile);
         } else {
-            const Scales& scales = shared.scales[kForm == kBlockScaled ? stage : 0];
             multiply_fp8(accumulators[0], units, scales, team_warp, accumulate, meanwhile);
         }
         previous_stage = stage;

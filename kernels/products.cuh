@@ -1,7 +1,6 @@
 // What a consumer warpgroup does with one stage, for each form of the operands.
 #pragma once
-#include "flags.cuh"
-#include "pipeline.cuh"
+#include "scales.cuh"
 #include "wgmma.cuh"
 
 // Where a stage's operands lie, as descriptors count.
@@ -31,16 +30,9 @@ DG_INLINE void multiply_dense(Accumulators& accumulators, StageUnits stage, int 
 // they work for the other warpgroup. `meanwhile(first, last)` runs while a piece is multiplied.
 template <class Meanwhile>
 DG_INLINE void multiply_fp8(float (&totals)[kStripColumns / 2], StageUnits stage,
-                            const Scales& scales, int team_warp, bool accumulate,
+                            BlockScales scales, int team_warp, bool accumulate,
                             Meanwhile meanwhile) {
-    constexpr int kSpan = kForm == kBlockScaled ? kColumnsPerScale : kTileN;
-    float rows[2] = {1, 1}, columns[kTileN / kSpan] = {1};
-    if constexpr (kForm == kBlockScaled) {
-        const int row = strip_row(team_warp, 0) + lane() / 4;
-        rows[0] = scales.rows[row], rows[1] = scales.rows[row + 8];
-#pragma unroll
-        for (int span = 0; span < kTileN / kSpan; ++span) columns[span] = scales.columns[span];
-    }
+    constexpr int kSpan = kTileN / BlockScales::kSpans;
 #pragma unroll
     for (int left = 0; left < kTileN; left += kPieceColumns) {
         float partial[kPieceColumns / 2];
@@ -51,13 +43,20 @@ DG_INLINE void multiply_fp8(float (&totals)[kStripColumns / 2], StageUnits stage
                   describe<LayoutA>(stage.a, first_row(team_warp, 0), quarter),
                   describe<LayoutB>(stage.b, left, quarter), quarter > 0);
         commit_wgmma();
+        float factors[BlockScales::kSpans][2];
+#pragma unroll
+        for (int span = left / kSpan; span * kSpan < left + kPieceColumns; ++span) {
+            factors[span][0] = scales.upper * scales.columns[span];
+            factors[span][1] = scales.lower * scales.columns[span];
+            if constexpr (kForm == kBlockScaled) pin(factors[span]);
+        }
         meanwhile(left == 0, left + kPieceColumns == kTileN);
         wait_for_wgmma<0>();
         pin(partial);
 #pragma unroll
         for (int i = 0; i < kPieceColumns / 2; ++i) {
             float& total = totals[left / 2 + i];
-            const float factor = rows[i / 2 % 2] * columns[(left + i / 4 * 8) / kSpan];
+            const float factor = factors[(left + i / 4 * 8) / kSpan][i / 2 % 2];
             // Adding zero keeps ptxas from giving a total and its partial sum one register.
             total = fmaf(partial[i], factor, accumulate ? total : 0);
         }

@@ -84,6 +84,21 @@ DG_INLINE void run_scale_loader(const GemmArguments& arguments, Shared& shared) 
     }
 }
 
+// A consumer thread's scales for one stage. They stay 1 unless they come in blocks.
+struct BlockScales {
+    static constexpr int kSpans = kForm == kBlockScaled ? kColumnScales : 1;
+    float upper = 1, lower = 1, columns[kSpans] = {1};
+
+    DG_INLINE void read(const Shared& shared, u32 stage, int team_warp) {
+        if constexpr (kForm != kBlockScaled) return;
+        const Scales& scales = shared.scales[stage];
+        const int row = strip_row(team_warp, 0) + lane() / 4;
+        upper = scales.rows[row], lower = scales.rows[row + 8];
+#pragma unroll
+        for (int span = 0; span < kSpans; ++span) columns[span] = scales.columns[span];
+    }
+};
+
 // A consumer warp applies a tile's scales once its sum is complete.
 DG_INLINE void apply_tile_scales(float (&totals)[kStripColumns / 2], Shared& shared, int team_warp,
                                  u32 parity) {

@@ -30,6 +30,7 @@ class Link(NamedTuple):
 NVLINK = Link.nominal(370e9, 5e-6)
 
 _FLAG_SHARE = 0.4  # of a copy's latency
+_PUSH_INTERFERENCE = 3  # times what it would take to read the pushed bytes
 _PUSH_DELAY = 2  # launches: claiming, loading and fencing a piece
 
 
@@ -154,8 +155,12 @@ def predict_fused(program: Program, machine: Machine, engine: Engine) -> float:
     seconds, computing = play(program, machine, engine)
     # A kernel that waits has power to spare, so it is slowed down less.
     slowed = (engine.slowdown - 1) * computing * (computing / seconds) ** 2
-    joins = program.staged is not None and not program.pushed
-    return seconds + slowed + machine.launch + joins * _crossing(program, machine)
+    if program.pushed:  # the pushes and the GEMM get in each other's way
+        pushed = sum(chunk.box.area for chunk in program.copies) * machine.element_size
+        slowed += _PUSH_INTERFERENCE * pushed / machine.memory_bandwidth
+    elif program.staged:
+        slowed += _crossing(program, machine)
+    return seconds + slowed + machine.launch
 
 
 def _play_gather(program: Program, machine: Machine, engine: Engine) -> tuple[float, float]:

@@ -177,27 +177,34 @@ import distgemm as dg
 from distgemm.bench import rigs
 from distgemm.bench.case import Case
 from distgemm.bench.data import Data
+from distgemm.schedules.program import Chunking
+from tests.exact import forcing
 
 rigs._TIMEOUT = 1
-signal = rigs.RigRound.signal
+signal, pushes_of = rigs.RigRound.signal, rigs._PacedRound.pushes_of
 
 def signal_all_but_one(self, chunks, stream):
     if others := [chunk for chunk in chunks if chunk.step != 1]:
         signal(self, others, stream)
 
-with rigs.open_rig("paced", 4, None) as group:
-    data = Data(Case("all_gather_gemm", 1024, 1024, 512, ranks=4), group.device, 0)
-    group._runner.transport.peers = data
-    result = dg.all_gather_gemm(group.shard(data.a), data.b, group, schedule="rotate")
-    group.synchronize()
-    print("wrong with every flag:", data.count_wrong(result))
+def push_all_but_one(self, chunk, size):
+    return [] if chunk.step == 1 else pushes_of(self, chunk, size)
 
-    group._runner.forget()  # or a graph that holds the flags could be replayed
-    rigs.RigRound.signal = signal_all_but_one
-    result = dg.all_gather_gemm(group.shard(data.a), data.b, group, schedule="rotate")
-    with pytest.raises(dg.PeerTimeout, match="waited 1 s"):
+for pushed in (False, True):
+    rigs.RigRound.signal, rigs._PacedRound.pushes_of = signal, pushes_of
+    with rigs.open_rig("paced", 4, None) as group, forcing(group, Chunking(pushed=pushed)):
+        data = Data(Case("all_gather_gemm", 1024, 1024, 512, ranks=4), group.device, 0)
+        group._runner.transport.peers = data
+        result = dg.all_gather_gemm(group.shard(data.a), data.b, group, schedule="rotate")
         group.synchronize()
-    print("all NaN without one:", bool(result.isnan().all()))
+        print("wrong with every flag:", data.count_wrong(result))
+
+        group._runner.forget()  # or a graph that holds the flags could be replayed
+        rigs.RigRound.signal, rigs._PacedRound.pushes_of = signal_all_but_one, push_all_but_one
+        result = dg.all_gather_gemm(group.shard(data.a), data.b, group, schedule="rotate")
+        with pytest.raises(dg.PeerTimeout, match="waited 1 s"):
+            group.synchronize()
+        print("all NaN without one:", bool(result.isnan().all()))
 """
 
 
@@ -205,7 +212,11 @@ with rigs.open_rig("paced", 4, None) as group:
 def test_the_paced_rig_really_waits_for_its_flags():
     result = run_python(["-c", WITHHOLD_A_FLAG], gpus=True, timeout=120)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.splitlines() == [
-        "wrong with every flag: 0",
-        "all NaN without one: True",
-    ]
+    assert (
+        result.stdout.splitlines()
+        == [
+            "wrong with every flag: 0",
+            "all NaN without one: True",
+        ]
+        * 2
+    )

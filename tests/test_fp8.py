@@ -66,6 +66,22 @@ def test_quantize_scales_each_block_by_its_own_maximum(numbers, scaling, dtype, 
         assert_exact(values, (tensor.float() / spread(scale, scaling, shape)).to(dtype))
 
 
+@pytest.mark.parametrize(("dtype", "source"), [(E4M3, torch.bfloat16), (E5M2, torch.float16)])
+@pytest.mark.parametrize("scaling", ["row", "1x128"])
+def test_contiguous_activations_are_quantized_like_any_others(numbers, scaling, dtype, source):
+    """On a GPU they have a kernel of their own."""
+    for shape in [(3, 8), (2, 35, 328), (5, 9000)]:
+        tensor = of_many_magnitudes(*shape, device=numbers.device).to(source)
+        tensor[..., 0, :], tensor[..., 1, -1], tensor[..., 2, 0] = 0, torch.inf, torch.nan
+        values, scale = dg.quantize(tensor, scaling, dtype=dtype)
+        _, expected = dg.quantize(transposed(tensor), scaling, dtype=dtype)
+        torch.testing.assert_close(scale, expected, atol=0, rtol=1e-6, equal_nan=True)
+        quotients = (tensor.float() / spread(scale, scaling, shape)).to(dtype)
+        torch.testing.assert_close(
+            values.float(), quotients.float(), atol=0, rtol=0, equal_nan=True
+        )
+
+
 @pytest.mark.parametrize("shape", [(70, 300), (7, 10, 256)])
 def test_scales_of_1x128_blocks_are_contiguous_along_the_rows(numbers, shape):
     _, scale = dg.quantize(numbers(*shape), "1x128")

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from distgemm.cuda import round_kernels, swiglu
+from distgemm.cuda import quantize, round_kernels, swiglu
 from distgemm.cuda.arguments import TYPES
 from distgemm.cuda.jit import compile_recipe
 from distgemm.hopper.choice import TILINGS, configs_for
@@ -21,6 +21,20 @@ VARIANTS = [
     Variant(role="gather", dtype="float16", output="float16", activation="gelu", has_bias=True),
     Variant(output="float32", c_type="float32", a_k_major=False, b_k_major=False),
     Variant(activation="silu", has_bias=True, c_type="bfloat16", b_k_major=False),
+    Variant("float8_e4m3fn", form="scaled", b_dtype="float8_e5m2"),
+    Variant("float8_e4m3fn", role="gather", form="block-scaled"),
+    Variant(role="gather", form="sparse", has_bias=True, reports_amax=True),
+]
+# The rest of what the forms and groups add, with their largest tile.
+SAMPLED = [
+    Variant("float8_e4m3fn", "float32", "scatter", form="scaled"),
+    Variant("float8_e4m3fn", role="scatter", form="block-scaled"),
+    Variant("float8_e4m3fn", form="block-scaled", grouping="rows", activation="swiglu"),
+    Variant(grouping="rows", activation="swiglu", keeps_preactivations=True),
+    Variant(a_k_major=False, b_k_major=False, grouping="depth"),
+    Variant("float16", "float32", "scatter", form="sparse"),
+    Variant(form="sparse", activation="swiglu"),
+    Variant(form="sparse", c_type="bfloat16"),
 ]
 
 
@@ -48,6 +62,12 @@ def test_gemm_compiles_cleanly(variant):
         }
 
 
+def test_other_variants_compile_cleanly():
+    assert [complaints(configs_for(variant)[0].recipe()) for variant in SAMPLED] == [[]] * len(
+        SAMPLED
+    )
+
+
 def test_every_tiling_is_compiled():
     assert tuple(config.tiling for config in configs_for(Variant())) == TILINGS
 
@@ -58,3 +78,8 @@ def test_every_tiling_is_compiled():
 def test_small_kernels_compile_for_any_gpu(sent_type, capability):
     for module in (round_kernels, swiglu):
         assert not complaints(module.recipe(sent_type, capability))
+
+
+def test_the_quantizing_kernel_compiles():
+    assert not complaints(quantize.recipe("bfloat16", "float8_e4m3fn", False))
+    assert not complaints(quantize.recipe("float16", "float8_e5m2", True, (8, 9)))

@@ -26,7 +26,7 @@ from ..link import measure_link
 from ..runner import Runner
 from ..scaled_rows import Shard, copy_shard
 from ..schedules.cost import NVLINK
-from ..schedules.program import Chunk, Collective, Program
+from ..schedules.program import Chunk, Program
 from ..sm_limit import limit_sms
 from ..transport.base import DATA_OFFSET
 from ..transport.device import flag_offset
@@ -58,7 +58,6 @@ class Peers(Protocol):
 
 class RigTransport(MappedTransport):
     peers: Peers | None = None
-    stores_in: Collective  # where the kernel's own stores are timed
 
     def __init__(self, gpu: Device, ranks: int) -> None:
         super().__init__(Agreement(_MirrorWorld(ranks), _TIMEOUT, one_host=False), gpu, gpu.sms)
@@ -146,7 +145,7 @@ class Paced(RigTransport):
     long as the chunk would on NVLink.
     """
 
-    name, stores_in = "the paced rig", "gather"
+    name = "the paced rig"
     _BALLAST_BYTES = 64 << 20
 
     def __init__(self, gpu: Device, ranks: int) -> None:
@@ -212,7 +211,7 @@ class Scaled(RigTransport):
     and what it receives comes from there.
     """
 
-    name, stores_in = "the scaled rig", "scatter"
+    name = "the scaled rig"
 
     def __init__(self, gpu: Device, ranks: int) -> None:
         self._outboxes: list[torch.Tensor] = []  # prepared rounds point into the older ones
@@ -338,7 +337,7 @@ def open_rig(name: str, ranks: int, backend: str | None) -> Iterator[Group]:
         best = "hopper" if gpu.is_hopper else "portable"
         runner = Runner(
             transport,
-            measure_link(transport, stores=transport.stores_in if gpu.is_hopper else None),
+            measure_link(transport, stores=name == "scaled" and gpu.is_hopper),
             backend or best,
             named=bool(backend),
         )

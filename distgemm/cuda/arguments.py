@@ -153,6 +153,14 @@ class SwigluArguments(ctypes.Structure):
     _fields_ = [*_all(_Pointer, "grad gate up joined"), *_all(c_uint32, "vectors vectors_per_row")]
 
 
+class QuantizeArguments(ctypes.Structure):
+    _fields_ = [
+        *_all(_Pointer, "source values scales"),
+        *_all(c_uint32, "rows vectors_per_row segments_per_row segment_vectors"),
+        *_all(c_float, "largest_value smallest_scale"),
+    ]
+
+
 class Span(ctypes.Structure):
     _fields_ = [*_all(c_uint64, "start end"), *_all(c_int, "block warp kind first second")]
 

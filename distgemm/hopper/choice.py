@@ -1,8 +1,8 @@
 """Chooses a tiling for any shape, from a model of the kernel's time. Needs no GPU.
 
 A GEMM takes about the longest of three times: its busiest SM's at full clock, that of streaming its
-operands from memory, and that in which the power limit supplies its energy. The constants were
-fitted to timings of these tilings on an H200.
+operands from memory, and that in which the power limit supplies its energy. Small tiles without
+clusters can also run into L2's bandwidth. The constants were fitted to timings on an H200.
 """
 
 import functools
@@ -38,12 +38,18 @@ TILINGS = (
     Tiling(64, 128, splits=4),
 )
 
-# Teams that take turns could not hide each other's pauses, which these forms make at every step.
+# FP8 pauses at every step, which needs both warpgroups at work and registers for partial sums.
 _FP8_TILINGS = (
     *(tiling for tiling in TILINGS if not tiling.pingpong and tiling.tile_m < 192),
     Tiling(128, 192, 2),
     Tiling(128, 160, 2),
     Tiling(128, 128, 2),
+)
+# With scales to wait for as well, these tiles measured faster without a cluster.
+_BLOCK_SCALED_TILINGS = (
+    *(tiling for tiling in _FP8_TILINGS if tiling.tile_n not in (160, 224)),
+    Tiling(128, 224),
+    Tiling(128, 160),
 )
 _SPARSE_TILINGS = (
     Tiling(192, 256, 2),
@@ -60,12 +66,12 @@ _SPARSE_TILINGS = (
 _TILINGS_BY_FORM = {
     "dense": TILINGS,
     "scaled": _FP8_TILINGS,
-    "block-scaled": _FP8_TILINGS,
+    "block-scaled": _BLOCK_SCALED_TILINGS,
     "sparse": _SPARSE_TILINGS,
 }
 
 _LAUNCH_SECONDS = 1.9e-6
-_MEMORY_BANDWIDTH = 3.9e12
+_MEMORY_BANDWIDTH, _L2_BANDWIDTH = 3.9e12, 9e12
 _CLOCK = 1.755e9
 _FLOPS_PER_CLOCK = 4096 / 0.98  # of one SM
 _TMA_BYTES_PER_CLOCK = 85  # into one SM
@@ -175,7 +181,8 @@ class Timing:
             + busiest_sm * _PER_BUSY_SECOND * min(1, sms / 132)
         )
         streaming = traffic / _MEMORY_BANDWIDTH
-        self.total = longest(busiest_sm, streaming, powering)
+        from_l2 = tiles * tiling.cluster_size * steps * fetched / _L2_BANDWIDTH
+        self.total = max(longest(busiest_sm, streaming, powering), from_l2)
         self.tile *= longest(busiest_sm, streaming) / busiest_sm
         self.slowdown = self.total / longest(busiest_sm, streaming)  # by the power limit
 

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from ..cuda import jit, round_kernels, swiglu
+from ..cuda import jit, quantize, round_kernels, swiglu
 from ..cuda.jit import Recipe
 from ..errors import DistGemmError
 from .choice import LARGEST_SENT_TILING, configs_for
@@ -45,6 +45,9 @@ def recipes_for(variants: Iterable[Variant]) -> list[Recipe]:
     recipes = [round_kernels.recipe(_LINK_PROBE.variant.output), _LINK_PROBE.recipe()]
     for variant in variants:
         recipes += [config.recipe() for config in configs_for(variant)]
+        if variant.scaled:
+            blocked = variant.form == "block-scaled"
+            recipes.append(quantize.recipe("bfloat16", variant.dtype, blocked))
         if variant.role != "local":
             gathered = "bfloat16" if variant.scaled else variant.dtype  # FP8 travels in pairs
             sent_type = gathered if variant.role == "gather" else variant.output

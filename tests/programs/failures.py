@@ -65,6 +65,8 @@ def withheld_chunk(group, everyone):
     if group.rank == 0:
         for executor in group._runner._executors._values.values():
             executor.round.send_copies = lambda copies: None
+            if gemm := getattr(executor, "_gemm", None):
+                gemm.arguments.tables.pushed_pieces = 0
     out = torch.zeros(32 * group.size, 64, dtype=a.dtype, device=group.device)
 
     def gather():

@@ -117,6 +117,18 @@ def thousand_calls(group, numbers):
     assert layer.wrong.item() == 0
 
 
+def copied_and_pushed(group, numbers):
+    """The planner would pick only one of the two ways to send a shard of this size."""
+    layer, dice = Layer(group, numbers, 1000, 768), random.Random(3)
+    for pushed in (False, True):
+        with forcing(group, Chunking(2, pushed=pushed)):
+            for _ in range(200):
+                layer.refresh()
+                delay_someone(group, dice)
+                layer.count_wrong([layer.gather("rotate")])
+    assert layer.wrong.item() == 0
+
+
 def graphs(group, numbers, replays=20):
     layer, dice = Layer(group, numbers, 200, 384), random.Random(1)
 
@@ -165,7 +177,15 @@ def two_streams(group, numbers, rounds=30, longest_delay=2e-3):
     assert first.wrong.item() == second.wrong.item() == 0
 
 
-SECTIONS = [*operations.SECTIONS, tilings, repeats, thousand_calls, graphs, two_streams]
+SECTIONS = [
+    *operations.SECTIONS,
+    tilings,
+    repeats,
+    thousand_calls,
+    copied_and_pushed,
+    graphs,
+    two_streams,
+]
 
 if __name__ == "__main__":
     encoded = [*encoded_operations.SECTIONS, encoded_operations.encoded_tilings]

@@ -1,0 +1,67 @@
+"""Launches kernels/quantize.cu."""
+
+import functools
+
+import torch
+
+from ..dtypes import name_of
+from ..encoding import SCALE_BLOCK, blocks_in
+from .arguments import TYPES, QuantizeArguments
+from .driver import Device, Kernel, Launch, get_device, load_module
+from .jit import Recipe, cached_cubin
+from .swiglu import suits as _counts_in_vectors
+
+_THREADS, _VECTOR = 256, 8
+
+
+def _team(blocked: bool) -> int:
+    return SCALE_BLOCK // _VECTOR if blocked else _THREADS
+
+
+def recipe(source: str, fp8: str, blocked: bool, capability: tuple[int, int] = (9, 0)) -> Recipe:
+    macros = {
+        "THREADS": _THREADS,
+        "TEAM": _team(blocked),
+        "TYPE": f"Type({TYPES.index(source)})",
+        "FP8": '"e5m2"' if fp8 == "float8_e5m2" else '"e4m3"',
+    }
+    return Recipe("quantize.cu", tuple(macros.items()), "sm_{}{}".format(*capability))
+
+
+@functools.cache
+def _load(device: Device, source: str, fp8: str, blocked: bool) -> Kernel:
+    module = load_module(cached_cubin(recipe(source, fp8, blocked, device.capability)))
+    return Kernel(module, "distgemm_quantize", _THREADS)
+
+
+def suits(tensor: torch.Tensor) -> bool:
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.itemsize == 2
+        and _counts_in_vectors(tensor)
+        and get_device(tensor.device.index).capability >= (8, 9)
+    )
+
+
+def quantize(
+    tensor: torch.Tensor, dtype: torch.dtype, smallest_scale: float, *, blocked: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """With a scale for each row, or for each block of 128 in it."""
+    (*leading, depth), device = tensor.shape, get_device(tensor.device.index)
+    rows, segments = tensor.numel() // depth, blocks_in(depth) if blocked else 1
+    values = torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+    scales = tensor.new_empty((segments, *leading), dtype=torch.float32)
+    fields = QuantizeArguments(
+        *(part.data_ptr() for part in (tensor, values, scales)),
+        rows,
+        depth // _VECTOR,
+        segments,
+        (SCALE_BLOCK if blocked else depth) // _VECTOR,
+        torch.finfo(dtype).max,
+        smallest_scale,
+    )
+    with device.current():
+        kernel = _load(device, name_of(tensor.dtype), name_of(dtype), blocked)
+        blocks = blocks_in(rows * segments * _team(blocked), _THREADS)
+        Launch(kernel, blocks, fields, overlaps_launch=False)(device.stream())
+    return values, scales.movedim(0, -1) if blocked else scales.view(*leading, 1)
