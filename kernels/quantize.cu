@@ -10,7 +10,7 @@ DG_INLINE u32 largest_in_team(u32 bits) {
     for (int step = min(kTeam, 32) / 2; step > 0; step /= 2)
         bits = max(bits, __shfl_xor_sync(kWholeWarp, bits, step));
     if constexpr (kTeam > 32) {
-        __shared__ u32 of_warps[kTeam / 32];
+        __shared__ u32 of_warps[DG_THREADS / 32];
         of_warps[threadIdx.x / 32] = bits;
         __syncthreads();
 #pragma unroll
