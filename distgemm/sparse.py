@@ -28,6 +28,8 @@ class SparseWeight:
     shape: tuple[int, int]
 
     def __post_init__(self) -> None:
+        if self.blocks.dtype not in (torch.bfloat16, torch.float16):
+            raise TypeError(f"blocks have dtype {self.blocks.dtype}, so they have been cast")
         depth, width = self.shape
         needed = (*(max(1, blocks_in(n, SPARSE_BLOCK)) for n in (width, depth)), BLOCK_WORDS)
         if tuple(self.blocks.shape) != needed or not self.blocks.is_contiguous():

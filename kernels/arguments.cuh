@@ -5,7 +5,7 @@
 
 constexpr int kMaxRanks = 128;
 constexpr int kMaxPanels = 3;
-constexpr int kMaxOutputs = 4;
+constexpr int kMaxOutputs = kMaxPanels + 2;  // and what was gathered, and an amax
 
 struct alignas(64) TensorMap {
     u64 opaque[16];

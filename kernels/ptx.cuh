@@ -138,9 +138,9 @@ DG_INLINE void bulk_load(u32 target, const u8* source, u32 bytes, Barrier& arriv
 #undef DG_OPERANDS
 }
 
-DG_INLINE void load_word_async(void* target, const u8* source) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)),
-                 "l"(source)
+DG_INLINE void load_word_async(void* target, const u8* source, bool zero_instead) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(target)),
+                 "l"(source), "r"(zero_instead ? 0 : 4)
                  : "memory");
 }
 

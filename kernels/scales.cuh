@@ -1,5 +1,6 @@
 // The scales of FP8 operands. A warp of their own loads them word by word, so that they may have
-// any strides: a tile's at once, or if they come in blocks, each stage's with it.
+// any strides: a tile's at once, or if they come in blocks, each stage's with it. Rows beyond the
+// last group may have garbage for scales, so they get zeros.
 #pragma once
 #include "flags.cuh"
 #include "tiles.cuh"
@@ -23,15 +24,16 @@ DG_INLINE const u8* column_scale(const GemmArguments& arguments, const Tile& til
                      tile.batch);
 }
 
-DG_INLINE void load_tile_scales(const GemmArguments& arguments, Shared& shared, const Tile& tile,
-                                u32 parity) {
+DG_INLINE void load_tile_scales(const TileWalk& walk, Shared& shared, u32 parity) {
     shared.scales_emptied.wait(parity ^ 1);
 #pragma unroll 1
     for (int i = lane(); i < kTileM; i += 32)
-        load_word_async(&shared.scales[0].rows[i], row_scale(arguments, tile, i));
+        load_word_async(&shared.scales[0].rows[i], row_scale(walk.arguments, walk.tile, i),
+                        walk.is_padding());
 #pragma unroll 1
     for (int i = lane(); i < kColumnScales; i += 32)
-        load_word_async(&shared.scales[0].columns[i], column_scale(arguments, tile, i));
+        load_word_async(&shared.scales[0].columns[i], column_scale(walk.arguments, walk.tile, i),
+                        walk.is_padding());
     shared.scales_filled.arrive_after_words();
 }
 
@@ -51,9 +53,10 @@ DG_INLINE void load_block_scales(const TileWalk& walk, Shared& shared, Cursor& c
 #pragma unroll
         for (int i = 0; i < kTileM / 32; ++i)
             load_word_async(&scales.rows[32 * i + lane()],
-                            rows[i] + block * arguments.a_scale.column_stride);
+                            rows[i] + block * arguments.a_scale.column_stride, walk.is_padding());
         if (lane() < kColumnScales)
-            load_word_async(&scales.columns[lane()], column + block * column_step);
+            load_word_async(&scales.columns[lane()], column + block * column_step,
+                            walk.is_padding());
         shared.stage_filled[cursor.stage].arrive_after_words();
     }
 }
@@ -73,7 +76,7 @@ DG_INLINE void run_scale_loader(const GemmArguments& arguments, Shared& shared) 
             __syncwarp();
         }
         if constexpr (kForm == kScaled)
-            load_tile_scales(arguments, shared, walk.tile, parity);
+            load_tile_scales(walk, shared, parity);
         else
             load_block_scales(walk, shared, cursor, seat);
     }

@@ -304,6 +304,16 @@ def test_amax_covers_a_list_but_no_preactivations(numbers):
     assert 0 < amax == result.abs().max().float() < gate.abs().max()
 
 
+def test_amax_may_be_a_scale_too(numbers):
+    a, b = operands(numbers, "tensor")
+    expected = a.dense @ b.dense
+    for aliased in (False, False, True):  # the later calls could take a short cut
+        scale = a.scale.clone()
+        amax = scale.view(1, 1) if aliased else torch.empty_like(scale)
+        assert_exact(multiply(a, b, a_scale=scale, amax=amax), expected)
+        assert amax == expected.abs().max()
+
+
 def test_amax_of_nan_and_of_nothing(numbers):
     a, b, bias, amax = numbers(M, K), numbers(N, K).T, numbers(N), stale_amax(numbers)
     a[77, 3] = torch.nan

@@ -158,3 +158,13 @@ def test_gradients_are_those_of_the_dense_weight():
         result = way(a, list(map(dg.sparsify, weights)), bias, c)
         assert_exact(result, expected)
         torch.testing.assert_close(torch.autograd.grad(result, inputs, seed), gradients)
+
+
+def test_blocks_restored_from_a_flat_buffer(numbers):
+    a, saved = numbers(40, 128), dg.sparsify(numbers(72, 128), prune=True)
+    flat = torch.cat([saved.blocks.flatten()[:1], saved.blocks.flatten()])
+    restored = dg.SparseWeight(flat[1:].view_as(saved.blocks), saved.shape)
+    for _ in range(2):
+        assert_exact(dg.gemm(a, restored), product(a, saved.to_dense()))
+    with pytest.raises(TypeError, match="have been cast"):
+        dg.SparseWeight(saved.blocks.float(), saved.shape)

@@ -92,6 +92,9 @@ def test_swiglu(numbers, form):
 def test_groups_of_rows(numbers, form):
     a, bs, encoding, (products,) = operands_of(numbers, form, batches=(len(ENDS),))
     expected = torch.zeros_like(products[0])
+    a.view(torch.uint8)[ENDS[-1] :] = 0xFF  # NaN, where no group is
+    if encoding.a_scale is not None:
+        encoding.a_scale[ENDS[-1] :] = torch.nan
     for product, start, end in zip(products, [0, *ENDS], ENDS, strict=False):
         expected[start:end] = product[start:end]
     offsets = torch.tensor(ENDS, dtype=torch.int32, device=a.device)

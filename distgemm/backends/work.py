@@ -53,7 +53,10 @@ class Work(NamedTuple):
         return self._replace(outputs=[]) if self.gathers_b else self.of_panels(kept)
 
     def results(self) -> Tensors:
-        return self.outputs if self.gathered is None else [*self.outputs, self.gathered]
+        """All that the call writes."""
+        if self.gathered is None and self.epilogue.amax is None:
+            return self.outputs
+        return [t for t in (*self.outputs, self.gathered, self.epilogue.amax) if t is not None]
 
 
 class Multiply(Protocol):

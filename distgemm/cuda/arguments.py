@@ -5,7 +5,7 @@ from ctypes import c_float, c_int, c_int64, c_uint32, c_uint64
 
 MAX_RANKS = 128
 MAX_PANELS = 3
-MAX_OUTPUTS = 4
+MAX_OUTPUTS = MAX_PANELS + 2
 
 TYPES = ("bfloat16", "float16", "float32")
 FP8_TYPE = len(TYPES)

@@ -44,6 +44,8 @@ class Inputs(NamedTuple):
         for name, tensor in zip(names, self, strict=True):
             if not isinstance(tensor, torch.Tensor):
                 raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+            if tensor.layout is not torch.strided:
+                raise TypeError(f"{name} must be dense, but has layout {tensor.layout}")
             if tensor.device != device:
                 raise ValueError(f"{name} is on {tensor.device}, but the call runs on {device}")
         x, indices, weights, *experts = self

@@ -53,6 +53,10 @@ def _tensor(
     return value.detach() if value.requires_grad else value
 
 
+def _is_unaligned(tensor: torch.Tensor) -> bool:
+    return type(tensor) is torch.Tensor and tensor.data_ptr() % 16 != 0
+
+
 def _check_writable(name: str, tensor: torch.Tensor) -> None:
     if any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
         raise ValueError(f"{name} is an expanded tensor, whose elements share memory")
@@ -128,9 +132,8 @@ class Operands:
             raise ValueError("a must have at least one dimension, and be on the CPU or a CUDA GPU")
         self.b_is_list = isinstance(b, list | tuple)
         self.encoding = PLAIN
+        self.sides: list[torch.Tensor] = []  # the encoding's tensors, as the caller gave them
         self.bs = self._check_bs(b, batched)
-        # As the caller gave them: the tensors that an encoding refers to.
-        self.sides: list[torch.Tensor] = list(self.encoding.compressed)
         if is_fp8(self.a.dtype) or a_scale is not None or b_scale is not None:
             self.encoding = self._check_scales(a_scale, b_scale)
 
@@ -168,7 +171,8 @@ class Operands:
         bs, compressed, a = [], [], self.a
         for name, entry in _named("b", b, len(b) if self.b_is_list else 1):
             if isinstance(entry, SparseWeight):
-                compressed.append(_tensor(name, entry.blocks, self.device))
+                self.sides.append(blocks := _tensor(name, entry.blocks, self.device))
+                compressed.append(blocks.clone() if _is_unaligned(blocks) else blocks)
                 entry = compressed[-1].as_strided(entry.shape, (0, 0))
             bs.append(matrix := _tensor(name, entry, self.device, may_be_fp8=True))
             if matrix.dtype != a.dtype and not (is_fp8(matrix.dtype) and is_fp8(a.dtype)):
@@ -199,8 +203,6 @@ class Operands:
         if amax.dtype != torch.float32 or amax.numel() != 1:
             raise ValueError("amax must be a float32 tensor of one element")
         _check_writable("amax", amax)
-        if any(amax is tensor for tensor in (*self.sides, *self.biases, self.c, *self.outs)):
-            raise ValueError("amax is cleared before the product, so it cannot be an input too")
         return amax.detach()
 
     def check_depth(self) -> None:

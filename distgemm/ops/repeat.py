@@ -86,8 +86,22 @@ class Repeat:
         """None if the call made copies or left results out."""
         if not all(tensor.numel() for tensor in results.tensors):
             return None
-        given = (operands.a, *operands.bs, *operands.sides, *results.tensors, operands.c)
-        used = (work.a, *work.bs, *work.epilogue.encoding.tensors(), *work.outputs, work.epilogue.c)
+        given = (
+            operands.a,
+            *operands.bs,
+            *operands.sides,
+            *results.tensors,
+            operands.c,
+            operands.amax,
+        )
+        used = (
+            work.a,
+            *work.bs,
+            *work.epilogue.encoding.tensors(),
+            *work.outputs,
+            work.epilogue.c,
+            work.epilogue.amax,
+        )
         same = all(
             x is None or y is None or x.data_ptr() == y.data_ptr()
             for x, y in zip(given, used, strict=True)
@@ -95,22 +109,23 @@ class Repeat:
         return cls(launch, operands, results) if same else None
 
     def __call__(self, a: torch.Tensor, b: Any, keywords: Mapping[str, Any]) -> Any:
-        """Returns None, having done nothing, if `out` overlaps an input."""
+        """Returns None, having done nothing, if `out` or `amax` overlaps an input."""
         bs, epilogue = _listed(b), self._epilogue
         if self._has_tensors:
             if self._is_sparse:
                 bs = [weight.blocks for weight in bs]
             epilogue = self._epilogue_of(bs, keywords)
-        out = keywords.get("out")
-        if out is None:
-            outputs = [a.new_empty(shape, dtype=self._dtype) for shape in self._shapes]
-        else:
-            outputs, sides = list(_listed(out)), epilogue.encoding.tensors()
-            if self._overlap(outputs, (a, *bs, *sides, *epilogue.biases, epilogue.c)):
+        out, amax = keywords.get("out"), epilogue.amax
+        given = [] if out is None else list(_listed(out))
+        if given or amax is not None:
+            inputs = (a, *bs, *epilogue.encoding.tensors(), *epilogue.biases, epilogue.c)
+            written = [*zip(given, self._output_spans, strict=False)]
+            if self._overlap(written if amax is None else [*written, (amax.detach(), 4)], inputs):
                 return None
-            torch.autograd.graph.increment_version(outputs)
-        if epilogue.amax is not None:
-            epilogue.amax.detach().zero_()
+            torch.autograd.graph.increment_version(given)
+        if amax is not None:
+            amax.detach().zero_()
+        outputs = given or [a.new_empty(shape, dtype=self._dtype) for shape in self._shapes]
         self._launch(a, bs, outputs, epilogue)
         return self._pack(outputs)
 
@@ -126,9 +141,9 @@ class Repeat:
         return Epilogue(alpha, beta, c, biases, activation, keywords.get("amax"), encoding)
 
     def _overlap(
-        self, outputs: list[torch.Tensor], inputs: tuple[torch.Tensor | None, ...]
+        self, written: list[tuple[torch.Tensor, int]], inputs: tuple[torch.Tensor | None, ...]
     ) -> bool:
-        for output, length in zip(outputs, self._output_spans, strict=True):
+        for output, length in written:
             start = output.data_ptr()
             for index, (tensor, span) in enumerate(zip(inputs, self._input_spans, strict=True)):
                 if tensor is None or (tensor is output and index == len(inputs) - 1):  # c in place

@@ -51,10 +51,14 @@ def byte_span(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
-def _overlaps_an_input(out: torch.Tensor, operands: Operands) -> bool:
+def _overlaps_an_input(out: torch.Tensor, operands: Operands, element_wise: bool = True) -> bool:
     """Only `c` may be written in place, and only element for element."""
     c, start, length = operands.c, out.data_ptr(), byte_span(out)
-    if c is not None and (c.data_ptr(), c.stride(), c.dtype) == (start, out.stride(), out.dtype):
+    if (
+        element_wise
+        and c is not None
+        and (c.data_ptr(), c.stride(), c.dtype) == (start, out.stride(), out.dtype)
+    ):
         c = None
     given = (operands.a, *operands.bs, *operands.sides, *operands.biases, c)
     inputs = (tensor for tensor in given if tensor is not None)
@@ -67,6 +71,7 @@ class Results:
     def __init__(self, operands: Operands, shapes: Sequence[Shape], folding: Folding) -> None:
         self._folding, self._outs = folding, operands.outs
         self._stand_ins: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._amax: tuple[torch.Tensor, torch.Tensor] | None = None  # and its stand-in
         if operands.outs:
             self.tensors = list(operands.outs)
             self.matrices = [
@@ -83,6 +88,10 @@ class Results:
         if encoding.a_scale is not None:
             encoding = encoding._replace(a_scale=folding.fold(encoding.a_scale))
         if amax is not None:
+            amax = amax.view(1, 1)
+            if _overlaps_an_input(amax, operands, element_wise=False):
+                self._amax = amax, torch.empty_like(amax)
+                amax = self._amax[1]
             amax.zero_()
         self.epilogue = Epilogue(
             operands.alpha, operands.beta, c, operands.biases, operands.activation, amax, encoding
@@ -98,6 +107,8 @@ class Results:
     def publish(self) -> list[torch.Tensor]:
         for tensor, matrix in self._stand_ins:
             self._folding.unfold_into(tensor, matrix)
+        if self._amax:
+            self._amax[0].copy_(self._amax[1])
         if self._outs:  # autograd must know that they changed
             torch.autograd.graph.increment_version(self.tensors)
         return self.tensors

@@ -61,7 +61,8 @@ def withheld_chunk(group, everyone):
     """Rank 0 agrees to a gather but sends nothing, so the others stall inside the operation."""
     numbers = warm_up(group, everyone)
     a, b = numbers(32, 64), numbers(64, 64).T
-    dg.all_gather_gemm(a, b, group, schedule="rotate")
+    amax = torch.zeros((), device=group.device)
+    dg.all_gather_gemm(a, b, group, schedule="rotate", amax=amax)
     if group.rank == 0:
         for executor in group._runner._executors._values.values():
             executor.round.send_copies = lambda copies: None
@@ -70,15 +71,16 @@ def withheld_chunk(group, everyone):
     out = torch.zeros(32 * group.size, 64, dtype=a.dtype, device=group.device)
 
     def gather():
-        dg.all_gather_gemm(a, b, group, schedule="rotate", out=out)
+        dg.all_gather_gemm(a, b, group, schedule="rotate", out=out, amax=amax)
         group.synchronize()
 
     if group.rank == 0:
-        dg.all_gather_gemm(a, b, group, schedule="rotate")
+        dg.all_gather_gemm(a, b, group, schedule="rotate", amax=amax)
     else:
         with pytest.raises(dg.PeerTimeout, match=r"all_gather_gemm: .* for rank 0"):
             gather()
         assert out.isnan().all()
+        assert amax.isnan()
     meet(everyone)
     with pytest.raises(dg.PeerTimeout):
         group.synchronize()
