@@ -153,10 +153,10 @@ def test_what_is_stored_is_what_gemm_looks_up(monkeypatch, size, options):
     class LookedUp(Exception):
         pass
 
-    def choose(case):
+    def choose(case, crowded):
         raise LookedUp(case)
 
-    gpu, cpu = mock.MagicMock(), torch.device("cpu")
+    gpu, cpu = mock.MagicMock(sms=77), torch.device("cpu")
     monkeypatch.setattr(tuning, "choose", choose)
     monkeypatch.setattr(
         "distgemm.ops.local.best_multiply", lambda *_: lambda *work: local.multiply(gpu, 77, *work)
