@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -60,7 +61,7 @@ def run_in_one_job(count, commands, **options):
 def assert_sections_pass(job, ranks, sections, ending=""):
     assert job.returncode == 0, job.stdout + job.stderr
     for section in sections:
-        assert job.stdout.count(f"{section} passed{ending}") == ranks, job.stdout
+        assert len(re.findall(rf"\b{section} passed{ending}", job.stdout)) == ranks, job.stdout
 
 
 def run_sections(ranks, program, sections, *flags, ending="", **options):

@@ -137,7 +137,7 @@ def more_than_2_gib(group, numbers):
         a, b = numbers(m, 8192), group.shard(weight).T
         result = dg.all_gather_gemm(group.shard(a), b, group)
         for rows in (slice(256), slice(-256, None)):
-            assert_exact(result[rows], product(a[rows], b))
+            assert_exact(result[rows], product(a[rows], b).bfloat16())  # a few exceed 256
 
 
 def every_pipeline_remainder(group, numbers):
