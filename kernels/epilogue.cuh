@@ -18,23 +18,26 @@ DG_INLINE int transposed_column(int team_warp, int i) {
 
 // A tile's bias, spread over the lanes so that it can be fetched early into few registers.
 struct Bias {
-    float values[(kStripColumns + 31) / 32];
+    static constexpr int kCount = (kStripColumns + 31) / 32;
+    float values[kCount];
 
+    // All loads are issued before any is converted, or each would wait for the one before.
     DG_INLINE void fetch(const Epilogue& epilogue, const Tile& tile, int team_warp) {
+        u32 bits[kCount];
+        Type types[kCount];
 #pragma unroll
-        for (int i = 0; i < (kStripColumns + 31) / 32; ++i) {
+        for (int i = 0; i < kCount; ++i) {
             const int own = kTransposed ? transposed_column(team_warp, i / 2 * 32 + i % 2 * 2)
                                         : 32 * i + lane();
             const int offset = tile_offset(team_warp, own),
                       half = kGated && offset >= kOutputColumns;
             const Matrix& bias = epilogue.bias[kGated ? half : tile.panel];
             const int column = tile.column + offset - half * kOutputColumns;
-            values[i] = 0;
-            if (column < bias.columns)
-                with_type(bias.type, [&](auto tag) {
-                    values[i] = load_element<tag.value>(bias.at(0, column));
-                });
+            types[i] = bias.type;
+            bits[i] = load_bits(bias.at(0, column), bias.type, column < bias.columns);
         }
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) values[i] = from_bits(bits[i], types[i]);
     }
 
     DG_INLINE void add_to(Accumulators& accumulators) const {

@@ -57,6 +57,21 @@ DG_INLINE float load_element(const u8* address) {
         return widen<type>(*reinterpret_cast<const u16*>(address));
 }
 
+// The same for a run-time type, with no branch. What is not `wanted` is zero.
+DG_INLINE u32 load_bits(const u8* address, Type type, bool wanted) {
+    u32 bits = 0;
+    asm volatile(
+        "{ .reg .pred wide, narrow; setp.ne.u32 wide, %2, 0; setp.ne.u32 narrow, %3, 0;\n"
+        "@wide ld.global.u32 %0, [%1]; @narrow ld.global.u16 %0, [%1]; }"
+        : "+r"(bits)
+        : "l"(address), "r"(u32(wanted && type == kFp32)), "r"(u32(wanted && type != kFp32)));
+    return bits;
+}
+
+DG_INLINE float from_bits(u32 bits, Type type) {
+    return type == kFp16 ? widen<kFp16>(bits) : __uint_as_float(type == kBf16 ? bits << 16 : bits);
+}
+
 template <Type type>
 DG_INLINE void store_element(u8* address, float value) {
     if constexpr (type == kFp32)

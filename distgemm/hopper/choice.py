@@ -29,6 +29,7 @@ TILINGS = (
     Tiling(192, 64, 1, 2),
     Tiling(128, 128, splits=4),
     Tiling(128, 112, splits=2),
+    Tiling(128, 96, splits=2),
     Tiling(128, 80, splits=2),
     Tiling(128, 48, splits=4),
     Tiling(64, 128),
@@ -80,7 +81,8 @@ _EPILOGUE_CLOCKS_PER_ELEMENT = 0.076
 _HELD_SHARE = 0.3  # of a plain epilogue, which a held tile hides
 _EXCHANGE_CLOCKS = 3800  # for split K
 _PAUSE_CLOCKS = 100
-_PACES = {"scaled": 1.05, "block-scaled": 1.08, "sparse": 1.2}
+_FP8_PACES = {"scaled": 1.05, "block-scaled": 1.08}
+_SPARSE_OVERHEAD_ROWS = 56  # each instruction also reads its weights, however few its rows
 _EPILOGUE_WEIGHTS = {"gelu": 2.4, "silu": 1.8, "swiglu": 1.3}
 
 # Energy, in seconds of the power limit.
@@ -130,9 +132,9 @@ def _multiplying_clocks(config: KernelConfig, flops: int) -> float:
     # A warpgroup pauses after each batch of instructions, and only another one can fill the gap.
     batches = 1 if form == "sparse" else config.tiling.tile_n // config.piece_columns
     alone = clocks / config.consumers + batches * _PAUSE_CLOCKS
-    if config.variant.scaled:
-        alone += config.accumulators
-    return longest(clocks * _PACES[form], alone)
+    if form == "sparse":
+        return longest(clocks * (1 + _SPARSE_OVERHEAD_ROWS / config.tiling.tile_m), alone)
+    return longest(clocks * _FP8_PACES[form], alone + config.accumulators)
 
 
 class Timing:
@@ -153,7 +155,9 @@ class Timing:
         epilogue = rows * columns * _EPILOGUE_CLOCKS_PER_ELEMENT * weight
         if tiling.pingpong:  # one warpgroup does it, beside the other's multiplication
             clocks, exposed = max(steps * step, 1.2 * epilogue), 2 * epilogue
-        elif config.holds_tile:  # only the arithmetic holds the tensor cores up
+        elif (
+            config.holds_tile and not variant.scaled
+        ):  # only the arithmetic holds the tensor cores up
             hidden = epilogue * _HELD_SHARE / weight
             clocks, exposed = steps * step + epilogue - hidden, hidden
         else:
@@ -181,7 +185,8 @@ class Timing:
             + busiest_sm * _PER_BUSY_SECOND * min(1, sms / 132)
         )
         streaming = traffic / _MEMORY_BANDWIDTH
-        from_l2 = tiles * tiling.cluster_size * steps * fetched / _L2_BANDWIDTH
+        # A single wave reads each K block at one time, and has not been seen to reach this limit.
+        from_l2 = (waves > 1) * tiles * tiling.cluster_size * steps * fetched / _L2_BANDWIDTH
         self.total = max(longest(busiest_sm, streaming, powering), from_l2)
         self.tile *= longest(busiest_sm, streaming) / busiest_sm
         self.slowdown = self.total / longest(busiest_sm, streaming)  # by the power limit
