@@ -3,7 +3,7 @@
 # Usage: run.sh [PART ...], by default all of them. The last, `tables`, needs no GPU.
 set -eu
 here=$(dirname "$0")
-parts="gemm gemm-nn gemm-tn gemm-relu gemm-gelu gemm-silu gemm-swiglu fp8-tensor fp8-row fp8-block
+parts="gemm gemm-nn gemm-tn gemm-relu gemm-gelu gemm-swiglu fp8-tensor fp8-row fp8-block
 grouped-even grouped-skewed sparse paced paced-fp8 scaled mlp scatter beside host-time tables"
 
 bench() {
@@ -24,7 +24,7 @@ measure() {
     case $part in
     gemm) bench --op gemm --suite all ;;
     gemm-nn | gemm-tn) suite --op gemm --layout "${part#gemm-}" ;;
-    gemm-relu | gemm-gelu | gemm-silu) suite --op gemm --bias --activation "${part#gemm-}" ;;
+    gemm-relu | gemm-gelu) suite --op gemm --bias --activation "${part#gemm-}" ;;
     gemm-swiglu) suite --op gemm --activation swiglu ;;
     fp8-*) suite --op gemm --dtype e4m3 --scaling "${part#fp8-}" ;;
     grouped-even) grouped ;;
