@@ -16,7 +16,9 @@ TWO_HOSTS = {"TEST_HOSTS": 2}
 # A launcher only introduces the ranks to each other, so one is enough for each count.
 @pytest.mark.parametrize(("ranks", "launcher"), [(2, "torch"), (3, "mpi"), (4, "mpi")])
 def test_cpu_ranks(ranks, launcher):
-    run_sections(ranks, "operations.py", EVERYWHERE, ending=" on cpu", launcher=launcher)
+    # Most sections check arguments and epilogues, which one more rank does not change.
+    sections = EVERYWHERE if ranks < 4 else ["schedules", "slabs", "shapes", "subgroups"]
+    run_sections(ranks, "operations.py", sections, ending=" on cpu", launcher=launcher)
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
