@@ -1,9 +1,8 @@
 // From a warp's accumulators to the result: activation(alpha * product + beta * c + bias).
 //
-//   accumulator i of a strip   its row                             its column
-//   usually                    16 * warp + across(i)               along(i)
-//   transposed                 along(i % 32)                       64 * (i / 32) + 16 * warp +
-//   across(i)
+//   accumulator i   its row in the strip    its column
+//   usually         16 * warp + across(i)   along(i)
+//   transposed      along(i % 32)           64 * (i / 32) + 16 * warp + across(i)
 #pragma once
 #include "activations.cuh"
 #include "boxes.cuh"
