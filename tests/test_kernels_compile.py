@@ -54,7 +54,9 @@ def complaints(recipe):
     ]
 
 
-@pytest.mark.parametrize("variant", VARIANTS + DEMANDING, ids=lambda variant: "-".join(map(str, variant)))
+@pytest.mark.parametrize(
+    "variant", VARIANTS + DEMANDING, ids=lambda variant: "-".join(map(str, variant))
+)
 def test_gemm_compiles_cleanly(variant):
     configs = configs_for(variant)
     assert len(configs) >= 8
