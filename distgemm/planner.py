@@ -160,7 +160,7 @@ def options_for(
     # NCCL's kernels need SMs, so nothing may spin beside them.
     fusable = setting.backend == "hopper" and setting.transport != "nccl"
     fusable &= gathers or schedule != "sequential"
-    # A gather's chunks go by copy engine either way, so it gains nothing from more launches.
+    # A fused gather can use the copy engines too, so it gains nothing from more launches.
     if not (fusable and (must_fuse or gathers)):
         for chunking, program in programs.items():
             if chunking.pushed:

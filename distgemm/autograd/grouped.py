@@ -14,7 +14,7 @@ from ..epilogue import ELEMENTWISE
 from ..ops import grouped
 from ..ops.operands import Operands, Tensors
 from .custom_ops import define
-from .dispatch import _autocast, _entries, _fill, _OutNeedsGradient, _requires_grad
+from .dispatch import _amax_of, _autocast, _entries, _fill, _OutNeedsGradient, _requires_grad
 from .gradients import Gradient, _swiglu_backward
 from .joining import join_rows
 
@@ -159,8 +159,7 @@ def run(
         results = results[:1]
 
     if amax is not None:  # an op with gradients may not write to its arguments
-        magnitudes = [t.detach().abs().amax() for t in results[: 1 if gated else None] if t.numel()]
-        amax.copy_(torch.stack([amax.new_zeros(()), *magnitudes]).amax())
+        amax.copy_(_amax_of(results[: 1 if gated else None]))
     if out is not None:
         results = [_fill(*pair) for pair in zip(_entries(out), results, strict=True)]
     if gated:
