@@ -156,10 +156,10 @@ def _find_writers(programs: Sequence[Program], tasks: list[Task]) -> dict[Chunk,
 
 
 def _find_raisers(programs: Sequence[Program], writers: dict[Chunk, int]) -> dict[Chunk, int]:
-    """The task after which each flag rises: the writer, or the last copy of the writer's batch."""
+    """The task after which each flag rises: the writer, or the last one of the writer's batch."""
     raisers = dict(writers)
     for program in programs:
-        for batch in program.batches(program.copies):
+        for batch in program.batches(program.departures):
             raisers.update(dict.fromkeys(batch, writers[batch[-1]]))
     return raisers
 

@@ -75,16 +75,14 @@ class _Wire:
         self.free = max(self.free, ready) + seconds + link.store_latency * ends_chunk
         return self.free
 
-    def copy(self, batch: list[Chunk], ready: float) -> None:
-        """The chunks' flags rise together."""
-        link, elements = self._machine.link, sum(chunk.box.area for chunk in batch)
-        flags = min(2, len(batch))
-        overhead = link.latency * (len(batch) * (1 - _FLAG_SHARE) + flags * _FLAG_SHARE)
-        self.free = (
-            max(self.free, ready)
-            + elements * self._machine.element_size / link.bandwidth
-            + overhead
-        )
+    def copy(self, chunk: Chunk, ready: float) -> None:
+        link = self._machine.link
+        seconds = chunk.box.area * self._machine.element_size / link.bandwidth
+        self.free = max(self.free, ready) + seconds + link.latency * (1 - _FLAG_SHARE)
+
+    def flag(self, batch: list[Chunk]) -> None:
+        """The copied chunks' flags rise together."""
+        self.free += min(2, len(batch)) * _FLAG_SHARE * self._machine.link.latency
         self._record(batch)
 
     def push(self, chunk: Chunk, ready: float, most_bandwidth: float) -> None:
@@ -122,7 +120,9 @@ def _start(program: Program, machine: Machine, pushing: float = 0) -> tuple[floa
             if program.pushed and pushing:
                 wire.push(batch[0], start + _PUSH_DELAY * machine.launch, pushing)
             else:
-                wire.copy(batch, start + _crossing(program, machine))
+                for chunk in batch:
+                    wire.copy(chunk, start + _crossing(program, machine))
+                wire.flag(batch)
     return start, wire
 
 
@@ -135,6 +135,7 @@ def predict_stepwise(
 ) -> float:
     """Each action is a launch of its own, and copies run beside them."""
     now, wire = _start(program, machine)
+    batches = program.batches_by_last_step()
     for action in program.actions:
         if isinstance(action, Copy):
             continue
@@ -145,7 +146,9 @@ def predict_stepwise(
             now += _bytes_touched(action, machine) / machine.memory_bandwidth
         for chunk in action.writes:
             if chunk.travels:
-                wire.copy([chunk], now + _crossing(program, machine))
+                wire.copy(chunk, now + _crossing(program, machine))
+                if chunk.step in batches:
+                    wire.flag(batches[chunk.step])
     return max(now, wire.free) + machine.launch + _crossing(program, machine)
 
 

@@ -33,6 +33,7 @@ def send_partials(
     That is a product for each block, or one for all of `at_once`. Returns each rank's inbox.
     """
     count = builder.problem.ranks
+    builder.flag_together(first_step)
     inboxes = []
     for owner, block in enumerate(blocks):
         buffer = builder.buffer(owner, block, layers=count)

@@ -192,7 +192,7 @@ class Program:
     actions: tuple[Action, ...]
     arrivals: tuple[Chunk, ...]  # every chunk with a flag on this rank, indexed by that flag
     elements: int  # of shared memory
-    flag_steps: frozenset[int] | None = None  # if given, copies' flags wait for the next of these
+    flag_steps: frozenset[int] | None = None  # if given, copied chunks' flags wait for the next
     overlaps: bool = True  # otherwise nothing is gained by running actions side by side
     pushed: bool = False  # a fused kernel does the copies itself
 
@@ -218,6 +218,9 @@ class Program:
         ends = sorted(self.flag_steps)
         groups = itertools.groupby(copies, lambda chunk: bisect.bisect_left(ends, chunk.step))
         return [list(group) for _, group in groups]
+
+    def batches_by_last_step(self) -> dict[int, list[Chunk]]:
+        return {batch[-1].step: batch for batch in self.batches(self.departures)}
 
 
 class Builder:
@@ -254,6 +257,11 @@ class Builder:
         if box.area:
             arrivals.append(chunk)
         return chunk
+
+    def flag_together(self, first_step: int) -> None:
+        """For the P - 1 steps from there. Their reader needs all, so it loses nothing."""
+        edges = {first_step - 1, first_step + self.problem.ranks - 2}
+        self.flag_steps = frozenset(edges.union(self.flag_steps or ()))
 
     def add(
         self, rank: int, kind: type[Action], box: Box, reads: list[Chunk], writes: list[Chunk]

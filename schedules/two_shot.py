@@ -18,6 +18,7 @@ def broadcast_totals(
 ) -> list[list[Chunk]]:
     """Adds the sums that give every rank all of the slab, in P - 1 steps. Returns those chunks."""
     count = builder.problem.ranks
+    builder.flag_together(first_step)
     totals = []
     for rank in builder.ranks:
         buffer = builder.buffer(rank, slab)

@@ -486,8 +486,9 @@ class TestBatches:
         batched = [replace(program, flag_steps=frozenset({1})) for program in self.INTERLEAVED]
         check(change(batched, 1, flag_steps=None))
 
-    def test_only_copies_are_batched(self):
-        check([replace(program, flag_steps=frozenset({99})) for program in RING])
+    def test_a_ring_cannot_hold_its_flags_back(self):
+        batched = [replace(program, flag_steps=frozenset({99})) for program in RING]
+        rejects(batched, "deadlock ...")
 
 
 class TestTerms:

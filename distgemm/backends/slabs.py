@@ -38,8 +38,8 @@ def build(problem: Problem, count: int, gathered_width: int) -> tuple[Program, .
     gathered = [builder.buffer(rank, widened(problem.whole)) for rank in builder.ranks]
     staged = [builder.stage(gathered[rank], widened(problem.block(rank))) for rank in builder.ranks]
     reads: dict[tuple[int, Box], tuple[Chunk, ...]] = {}
-    first_steps = range(-len(slabs) * hops, 0, hops)
-    for first_step, slab in zip(first_steps, slabs, strict=True):
+    for first_step, slab in zip(range(-len(slabs) * hops, 0, hops), slabs, strict=True):
+        builder.flag_together(first_step)
         arrivals: list[list[Chunk]] = [[] for _ in builder.ranks]
         for hop, rank in itertools.product(range(hops), builder.ranks):
             owner = (rank + 1 + hop) % problem.ranks
@@ -47,7 +47,6 @@ def build(problem: Problem, count: int, gathered_width: int) -> tuple[Program, .
             builder.add(owner, Copy, chunk.box, [staged[owner]], [chunk])
             arrivals[rank] += [chunk] if chunk.box.area else []
         reads |= {(rank, box): tuple(arrivals[rank]) for rank in builder.ranks for box in slab}
-    builder.flag_steps = frozenset(step + hops - 1 for step in first_steps)  # once a slab
 
     inboxes = [direct.send_partials(builder, slab, i * hops) for i, slab in enumerate(slabs)]
     for inbox in inboxes:

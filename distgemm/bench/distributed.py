@@ -1,6 +1,7 @@
 """The contenders for a distributed operation: ours, the two baselines, and the floor's parts."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -45,7 +46,10 @@ class Baselines:
     def _open(self, problem: Problem, schedule: str) -> Round:
         programs, transport = build_programs(problem, schedule, Chunking()), self._runner.transport
         transport.reserve(max(program.elements for program in programs) * self._dtype.itemsize)
-        round = transport.open(programs[transport.rank], self._dtype)
+        program = programs[transport.rank]
+        if program.overlaps:  # chunks from two streams cannot be flagged together
+            program = dataclasses.replace(program, flag_steps=None)
+        round = transport.open(program, self._dtype)
         if hasattr(round, "bare"):  # a rig's
             round.bare = True
         self._rounds.append(round)

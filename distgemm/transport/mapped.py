@@ -84,6 +84,7 @@ class MappedRound(DeviceRound):
         self._sent_before = False
         self._forked = False
         self._in_flight: list[torch.Tensor] = []
+        self._ended_batches = program.batches_by_last_step()
         table = bytearray()
         spans = {}
         for chunks in (
@@ -143,7 +144,8 @@ class MappedRound(DeviceRound):
         self._in_flight.append(source)
         stream = self.fork()
         self.carry(source.data_ptr(), source.stride(0) * self.dtype.itemsize, chunk, stream)
-        self.signal([chunk], stream)
+        if batch := self._ended_batches.get(chunk.step):
+            self.signal(batch, stream)
 
     def enqueue_copies(self, copies: Sequence[Chunk], stream: int) -> None:
         staged, size = self.program.staged, self.dtype.itemsize
