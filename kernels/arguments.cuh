@@ -23,6 +23,12 @@ struct Matrix {
     }
 };
 
+// A K-major operand's second map has boxes of the `last_rows` that whole boxes leave over.
+struct Operand {
+    TensorMap maps[2];
+    int rows, last_rows;
+};
+
 enum Activation : int { kIdentity, kRelu, kGelu, kSilu, kSwiglu };
 
 struct Epilogue {
@@ -108,8 +114,7 @@ struct Tables {
 };
 
 struct GemmArguments {
-    TensorMap a;
-    TensorMap b[kMaxPanels];
+    Operand a, b[kMaxPanels];
     Destination d[kMaxPanels];
     Epilogue epilogue;
     Tables tables;
@@ -119,13 +124,12 @@ struct GemmArguments {
     int groups, grouped_extent;
     u64 a_policy, b_policy;  // L2 eviction
     int k_blocks;
-    int a_bytes;               // in each stage; less than a tile's if `a` has fewer rows
     int a_batched, b_batched;  // the latter has a bit for each b
     // The rest counts cluster tiles.
     int tiles, tile_rows, tile_columns;
     int panel_ends[kMaxPanels];
     int band;              // rows that are swept together
-    int prefetched_steps;  // of b, by a gather that has to wait for its first tile
+    int prefetched_steps;  // of b: in a gather while its first tile waits, else during the launch
 };
 
 struct BeginArguments {

@@ -21,7 +21,7 @@ template <class Pair>
 DG_INLINE void stage_pairs(u8* box, int index, Pair pair) {
 #pragma unroll
     for (int i = 0; i < kBoxColumns / 4; i += 4) {
-        const int first = index * kBoxColumns / 4 + i;
+        const int first = box_start(index) / 4 + i;
         const u8* target = kTransposed
                                ? sibling_box(box, i / 4) +
                                      box_offset(lane() / 16 * 8 + lane() % 8,
@@ -51,7 +51,7 @@ DG_INLINE void stage_box(u8* box, int index, Value value) {
 #pragma unroll
         for (int i = 0; i < kBoxColumns / 2; i += 2) {
             const int row = lane() / 4 + i / 2 % 2 * 8, column = i / 4 * 8 + lane() % 4 * 2;
-            const int first = index * kBoxColumns / 2 + i;
+            const int first = box_start(index) / 2 + i;
             *reinterpret_cast<float2*>(box + box_offset(row, 4 * column)) = {value(first),
                                                                              value(first + 1)};
         }

@@ -45,7 +45,7 @@ constexpr int kStripColumns = kTileN / kColumnShares;
 constexpr int kStoredColumns = kOutputColumns / kColumnShares;
 constexpr int kBoxRowBytes = DG_BOX_ROW_BYTES, kBoxBytes = 16 * kBoxRowBytes;
 constexpr int kBoxColumns = kBoxRowBytes / size_of(kOutput);
-constexpr int kBoxesPerStrip = kStoredColumns / kBoxColumns;
+constexpr int kBoxesPerStrip = (kStoredColumns + kBoxColumns - 1) / kBoxColumns;
 constexpr int kSlots = DG_SLOTS;  // boxes that each warp can have on their way out
 constexpr int kHeldBoxes = DG_HOLDS_TILE ? kStrips * kBoxesPerStrip : 0;
 
@@ -72,7 +72,7 @@ using LayoutB = OperandLayout<kTileN, DG_B_K_MAJOR, DG_B_ROW_BYTES>;
 constexpr int kBytesOfB = kForm == kSparse ? kTileN / 64 * kSparseBlockBytes : LayoutB::kBytes;
 
 static_assert(kStrips * 16 * kTeamWarps == kTileM * kColumnShares, "warps must cover the tile");
-static_assert(kBoxesPerStrip * kBoxColumns == kStoredColumns, "boxes must cover a strip");
+static_assert(kBoxColumns <= kStoredColumns && kStoredColumns % 8 == 0, "boxes must fit a strip");
 static_assert(!kTransposed || (kSplits == 1 && kStoredColumns % 64 == 0),
               "four warps transpose 64 columns together");
 static_assert(!kHasScales || kStrips == 1, "partial sums take the registers of a second strip");
@@ -95,6 +95,10 @@ DG_INLINE int strip_row(int team_warp, int strip) {
 DG_INLINE int first_column(int team_warp) {
     return kTransposed ? team_warp / 4 * kStoredColumns : 0;
 }
+
+// Where a box starts within its strip. Narrow boxes are slow, so the last may overlap its
+// neighbour.
+DG_INLINE int box_start(int box) { return min(box * kBoxColumns, kStoredColumns - kBoxColumns); }
 
 // Which of the tile's columns of b lies behind a strip's `column`. The gate's come before up's.
 DG_INLINE int tile_offset(int team_warp, int column) {

@@ -119,7 +119,7 @@ struct ResultWriter {
         const Destination& destination = arguments.d[output];
         const int rows = kGrouping == kGroupsOfRows ? tile.end : destination.matrix.rows;
         const int top = tile.row + strip_row(team_warp, strip);
-        const int left = tile.column + first_column(team_warp) + box * kBoxColumns;
+        const int left = tile.column + first_column(team_warp) + box_start(box);
         store_box(destination, rows, slots[next_slot], top, left,
                   kGrouping == kGroupsOfRows ? 0 : tile.batch);
         if (lane() == 0) commit_stores();

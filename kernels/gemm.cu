@@ -76,12 +76,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClus
     Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
     const int warp = uniform(threadIdx.x / 32);
     if (warp == 0 && elect_one()) {
-        prefetch_map(arguments.a);
-        if constexpr (kForm != kSparse) prefetch_map(arguments.b[0]);
+        prefetch_maps(arguments.a);
+        if constexpr (kForm != kSparse) prefetch_maps(arguments.b[0]);
     }
     if (warp == 1 && elect_one()) shared.init();
     __syncthreads();
     if constexpr (kClusterSize > 1) cluster_sync();
+    if (kRole != kGather && kForm != kSparse && kGrouping == kUngrouped && warp == 2 && elect_one())
+        prefetch_during_launch(arguments);
+    __syncwarp();
     if (warp != 0) follow_previous_kernel();  // the loader has something to do first
 
     if (warp < 4) {

@@ -7,45 +7,61 @@
 // Walks through a tile's waits, which are sorted by position.
 struct ChunkGate {
     const Tables& tables;
-    u64 passed = 0;  // the first 64 flags are polled only until they have been seen up
-    int next, end, due;
+    PendingWaits& pending;
+    int due;
 
     DG_INLINE void start(const ListedTile& tile) {
-        next = tile.first, end = next + tile.count, due = 0;
+        pending.next = tile.first, pending.end = tile.first + tile.count, due = 0;
     }
 
     DG_INLINE void reach(int position) {
         if (position < due) return;
-        for (; next < end; ++next) {
-            const Wait wait = tables.waits[next];
+        for (; pending.next < pending.end; ++pending.next) {
+            const Wait wait = tables.waits[pending.next];
             due = wait.position;
             if (position < due) return;
-            const u64 bit = wait.flag < 64 ? 1ull << wait.flag : 0;
-            if (passed & bit) continue;
+            if (wait.flag < 64 && pending.passed >> wait.flag & 1) continue;
             const u64 start = trace_clock();
             wait_for_flag(tables.control, wait);
             trace_wait(true, 1u << lane(), kAwaitingChunk, start, wait.flag, wait.sender);
             fence_async_global();
-            passed |= bit;
+            if (wait.flag < 64) pending.passed |= 1ull << wait.flag;
         }
         due = 0x7fffffff;
     }
 };
 
-// The weights need not wait for a gather's chunks.
-DG_INLINE void prefetch_weights(const GemmArguments& arguments, const Tile& tile, Seat seat) {
-    const ListedTile listed = listed_tile(arguments, first_tile(), seat);
-    const Wait* first = arguments.tables.waits + listed.first;
-    const bool held_up = listed.count > 0 && first->position == 0 &&
-                         peek(arguments.tables.control->word(first->flag)) == 0;
-    const int ahead = held_up ? min(arguments.k_blocks, arguments.prefetched_steps * kSplits) : 0;
+// Into L2.
+DG_INLINE void prefetch_b(const TileWalk& walk, Seat seat) {
+    const TileLoads loads(walk.arguments, walk.tile, seat);
+    const int positions = min(walk.arguments.k_blocks, walk.arguments.prefetched_steps * kSplits);
 #pragma unroll 1
-    for (int block = seat.split; block < ahead; block += kSplits)
-        for_each_b_box(arguments, tile, block * kTileK, seat,
-                       [](const TensorMap& map, int, Coordinates at) { tma_prefetch(map, at); });
+    for (int position = seat.split; position < positions; position += kSplits)
+        loads.for_each_b_box(walk.tile, walk.block_at(position) * kTileK,
+                             [](const TensorMap& map, int, Coordinates at, bool wanted) {
+                                 if (wanted) tma_prefetch(map, at);
+                             });
 }
 
-DG_INLINE void load_block(const TileWalk& walk, Shared& shared, u32 stage, int block, Seat seat) {
+// The kernel before may still be writing b, but L2 is where those writes go too.
+DG_INLINE void prefetch_during_launch(const GemmArguments& arguments) {
+    const Seat seat = Seat::mine();
+    TileWalk walk{arguments};
+    if (arguments.prefetched_steps > 0 && walk.reach(first_tile(), seat)) prefetch_b(walk, seat);
+}
+
+// The weights need not wait for a gather's chunks.
+DG_INLINE void prefetch_during_wait(const TileWalk& walk, Seat seat) {
+    const GemmArguments& arguments = walk.arguments;
+    const ListedTile listed = listed_tile(arguments, first_tile(), seat);
+    const Wait* first = arguments.tables.waits + listed.first;
+    if (listed.count > 0 && first->position == 0 &&
+        peek(arguments.tables.control->word(first->flag)) == 0)
+        prefetch_b(walk, seat);
+}
+
+DG_INLINE void load_block(const TileWalk& walk, const TileLoads& loads, Shared& shared, u32 stage,
+                          int block) {
     Tile tile = walk.tile;
     int k = block * kTileK;
     if constexpr (kGrouping == kGroupsOfDepth) {
@@ -54,7 +70,7 @@ DG_INLINE void load_block(const TileWalk& walk, Shared& shared, u32 stage, int b
         tile.batch = walk.start + k;
         k = min(0, walk.end - tile.batch - kTileK);
     }
-    fill_stage(walk.arguments, shared.stages[stage], shared.stage_filled[stage], tile, k, seat);
+    loads.fill(shared.stages[stage], shared.stage_filled[stage], tile, k);
 }
 
 DG_INLINE void run_loader(const GemmArguments& arguments, Shared& shared) {
@@ -63,14 +79,14 @@ DG_INLINE void run_loader(const GemmArguments& arguments, Shared& shared) {
     if constexpr (kGrouping != kUngrouped) follow_previous_kernel();  // it may write the offsets
     bool has_tile = walk.reach(first_tile(), seat);
     if constexpr (kGrouping == kUngrouped) follow_previous_kernel();
-    if constexpr (kRole == kGather && kForm != kSparse)
-        prefetch_weights(arguments, walk.tile, seat);
+    if constexpr (kRole == kGather && kForm != kSparse) prefetch_during_wait(walk, seat);
 
-    ChunkGate gate{arguments.tables};
+    ChunkGate gate{arguments.tables, shared.pending};
     Cursor cursor;
     for (int index = first_tile(); has_tile;
          has_tile = walk.reach(index += cluster_count(), seat)) {
         const int positions = walk.steps() * kSplits;
+        const TileLoads loads(arguments, walk.tile, seat);
         if constexpr (kRole == kGather) gate.start(listed_tile(arguments, index, seat));
 #pragma unroll 1
         for (int position = seat.split; position < positions; position += kSplits) {
@@ -80,7 +96,7 @@ DG_INLINE void run_loader(const GemmArguments& arguments, Shared& shared) {
             if constexpr (kGrouping != kUngrouped) shared.steps[cursor.stage] = positions;
             if (position + kSplits >= positions)
                 shared.tiles[cursor.stage] = walk.tile_for_consumers();
-            load_block(walk, shared, cursor.stage, block, seat);
+            load_block(walk, loads, shared, cursor.stage, block);
             cursor.advance();
         }
     }

@@ -3,35 +3,51 @@
 #include "flags.cuh"
 #include "pipeline.cuh"
 
-// Calls `fetch(offset, coordinates)` for the boxes in this CTA's `share` of an operand's tile:
-// `extent` rows or columns that `sharers` CTAs need.
-template <class Layout, int extent, int sharers, class Fetch>
-DG_INLINE void for_each_box(int first, int k, int batch, int share, Fetch fetch) {
-    if constexpr (Layout::kKMajor) {
-        const int skipped = share * (extent / sharers);
-        fetch(skipped * Layout::kRowBytes, Coordinates{k, first + skipped, batch});
-    } else {
-        const int skipped = share * (kTileK / sharers);
-#pragma unroll
-        for (int box = 0; box < extent / Layout::kBoxExtent; ++box)
-            fetch(box * Layout::kBoxSpacing + skipped * Layout::kRowBytes,
-                  Coordinates{first + box * Layout::kBoxExtent, k + skipped, batch});
-    }
+DG_INLINE void prefetch_maps(const Operand& operand) {
+    if (operand.rows > operand.last_rows) prefetch_map(operand.maps[0]);
+    if (operand.last_rows > 0) prefetch_map(operand.maps[1]);
 }
 
-template <class Fetch>
-DG_INLINE void for_each_b_box(const GemmArguments& arguments, const Tile& tile, int k, Seat seat,
-                              Fetch fetch) {
+// One CTA's share of an operand's tile: `extent` rows or columns that `sharers` CTAs need.
+//
+// TMA is slow to fill rows past a matrix's end with zeros, so a K-major operand's are not loaded.
+// Whatever the stage holds in their place only reaches products that are never stored.
+template <class Layout, int extent, int sharers>
+struct Share {
+    static constexpr int kRows = extent / sharers;
+    int map;  // its offset within the arguments, or negative if there is nothing to load
+
+    // Returns the bytes that all sharers load together.
+    DG_INLINE u32 aim(const Operand& operand, int offset, int start, int share) {
+        map = offset;
+        if constexpr (!Layout::kKMajor) return extent * 128;
+        int rows = 0;
 #pragma unroll
-    for (int half = 0; half < (kGated ? 2 : 1); ++half) {
-        const int panel = kGated ? half : tile.panel;
-        for_each_box<LayoutB, kOutputColumns, kClusterM>(
-            tile.column, k, arguments.b_batched >> panel & 1 ? tile.batch : 0, seat.m,
-            [&](int offset, Coordinates at) {
-                fetch(arguments.b[panel], half * LayoutB::kBytes / 2 + offset, at);
-            });
+        for (int sharer = 0; sharer < sharers; ++sharer) {
+            const int left = operand.rows - start - sharer * kRows;
+            const bool whole = left > operand.last_rows;
+            rows += whole ? kRows : left > 0 ? operand.last_rows : 0;
+            if (sharer == share && !whole) map = left > 0 ? offset + int(sizeof(TensorMap)) : -1;
+        }
+        return rows * 128;
     }
-}
+
+    // Calls `fetch(map's offset, offset in the tile, coordinates)` for each box.
+    template <class Fetch>
+    DG_INLINE void for_each_box(int start, int k, int batch, int share, Fetch fetch) const {
+        if constexpr (Layout::kKMajor) {
+            const int skipped = share * kRows;
+            fetch(map, skipped * Layout::kRowBytes, Coordinates{k, start + skipped, batch});
+        } else {
+            const int skipped = share * (kTileK / sharers);
+            constexpr int kBoxes = extent / Layout::kBoxExtent;
+#pragma unroll(kRole == kGather && kBoxes > 5 ? 1 : kBoxes)  // or its loader would spill
+            for (int box = 0; box < kBoxes; ++box)
+                fetch(map, box * Layout::kBoxSpacing + skipped * Layout::kRowBytes,
+                      Coordinates{start + box * Layout::kBoxExtent, k + skipped, batch});
+        }
+    }
+};
 
 // Calls `fetch(offset, source, bytes)` for this CTA's share of each sparse block.
 template <class Fetch>
@@ -47,27 +63,70 @@ DG_INLINE void for_each_sparse_block(const GemmArguments& arguments, const Tile&
     }
 }
 
-DG_INLINE void fill_stage(const GemmArguments& arguments, Stage& stage, Barrier& filled,
-                          const Tile& tile, int k, Seat seat) {
-    constexpr u16 kOneColumn = (1 << kClusterM) - 1, kOneRow = ((1 << kSharers) - 1) / kOneColumn;
-    const int first_cta = seat.split * kSharers;
-    const u16 sharing_b = kOneColumn << (first_cta + seat.n * kClusterM);
-    filled.arrive_expecting(arguments.a_bytes + kBytesOfB);
-    for_each_box<LayoutA, kTileM, kClusterN>(
-        tile.row, k, arguments.a_batched ? tile.batch : 0, seat.n, [&](int offset, Coordinates at) {
-            tma_load<(kClusterN > 1)>(shared_address(stage.a) + offset, arguments.a, at, filled,
-                                      arguments.a_policy, kOneRow << (first_cta + seat.m));
+// What this CTA loads for one tile. It is worked out once, because with small tiles the loader's
+// own instructions limit the pace, and kept small, because the loader has few registers.
+struct TileLoads {
+    const GemmArguments& arguments;
+    const Seat seat;
+    Share<LayoutA, kTileM, kClusterN> a;
+    Share<LayoutB, kOutputColumns, kClusterM> b;  // or the gate, whose shape up has too
+    u32 bytes;
+
+    DG_INLINE TileLoads(const GemmArguments& arguments, const Tile& tile, Seat seat)
+        : arguments(arguments), seat(seat) {
+        const int panel = kGated ? 0 : tile.panel;
+        const u32 of_b =
+            b.aim(arguments.b[panel], (1 + panel) * sizeof(Operand), tile.column, seat.m);
+        bytes = a.aim(arguments.a, 0, tile.row, seat.n) +
+                (kForm == kSparse ? kBytesOfB : of_b << kGated);
+    }
+
+    DG_INLINE const TensorMap& map_at(int offset) const {
+        return *reinterpret_cast<const TensorMap*>(reinterpret_cast<const u8*>(&arguments.a) +
+                                                   u32(offset));
+    }
+
+    template <class Fetch>
+    DG_INLINE void for_each_a_box(const Tile& tile, int k, Fetch fetch) const {
+        a.for_each_box(
+            tile.row, k, arguments.a_batched ? tile.batch : 0, seat.n,
+            [&](int map, int offset, Coordinates at) { fetch(map_at(map), offset, at, map >= 0); });
+    }
+
+    template <class Fetch>
+    DG_INLINE void for_each_b_box(const Tile& tile, int k, Fetch fetch) const {
+#pragma unroll
+        for (int half = 0; half < (kGated ? 2 : 1); ++half) {
+            const bool batched = arguments.b_batched >> (kGated ? half : tile.panel) & 1;
+            b.for_each_box(tile.column, k, batched ? tile.batch : 0, seat.m,
+                           [&](int map, int offset, Coordinates at) {
+                               fetch(map_at(map + half * sizeof(Operand)),
+                                     half * LayoutB::kBytes / 2 + offset, at, map >= 0);
+                           });
+        }
+    }
+
+    DG_INLINE void fill(Stage& stage, Barrier& filled, const Tile& tile, int k) const {
+        constexpr u16 kOneColumn = (1 << kClusterM) - 1,
+                      kOneRow = ((1 << kSharers) - 1) / kOneColumn;
+        const int first_cta = seat.split * kSharers;
+        const u16 sharing_b = kOneColumn << (first_cta + seat.n * kClusterM);
+        filled.arrive_expecting(bytes);
+        for_each_a_box(tile, k, [&](const TensorMap& map, int offset, Coordinates at, bool wanted) {
+            tma_load<(kClusterN > 1)>(shared_address(stage.a) + offset, map, at, filled,
+                                      arguments.a_policy, kOneRow << (first_cta + seat.m), wanted);
         });
-    if constexpr (kForm == kSparse)
-        for_each_sparse_block(
-            arguments, tile, k, seat, [&](int offset, const u8* source, u32 bytes) {
-                bulk_load<(kClusterM > 1)>(shared_address(stage.b) + offset, source, bytes, filled,
-                                           arguments.b_policy, sharing_b);
-            });
-    else
-        for_each_b_box(arguments, tile, k, seat,
-                       [&](const TensorMap& map, int offset, Coordinates at) {
-                           tma_load<(kClusterM > 1)>(shared_address(stage.b) + offset, map, at,
-                                                     filled, arguments.b_policy, sharing_b);
-                       });
-}
+        if constexpr (kForm == kSparse)
+            for_each_sparse_block(
+                arguments, tile, k, seat, [&](int offset, const u8* source, u32 bytes) {
+                    bulk_load<(kClusterM > 1)>(shared_address(stage.b) + offset, source, bytes,
+                                               filled, arguments.b_policy, sharing_b);
+                });
+        else
+            for_each_b_box(
+                tile, k, [&](const TensorMap& map, int offset, Coordinates at, bool wanted) {
+                    tma_load<(kClusterM > 1)>(shared_address(stage.b) + offset, map, at, filled,
+                                              arguments.b_policy, sharing_b, wanted);
+                });
+    }
+};

@@ -37,6 +37,12 @@ struct alignas(8) Scales {
     float columns[kHasScales ? kTileN / kColumnsPerScale : 1];
 };
 
+// A gather's loader seldom needs these, and has no registers to spare.
+struct PendingWaits {
+    u64 passed;  // the first 64 flags are polled only until they have been seen up
+    int next, end;
+};
+
 struct Shared {
     Stage stages[kStages];
     u8 boxes[4 * kConsumers][kSlots][kBoxBytes];
@@ -48,6 +54,7 @@ struct Shared {
     Barrier stage_filled[kStages], stage_emptied[kStages];
     Barrier turn_granted[kTeams], tile_staged[kTeams], tile_sent[kTeams];
     Barrier partials_arrived[kTeamWarps], partials_read[kTeamWarps];
+    PendingWaits pending;
     volatile u32 all_sent;
 
     DG_INLINE void init() {
@@ -63,7 +70,7 @@ struct Shared {
             partials_read[warp].init(1);
         }
         if constexpr (kForm == kScaled) scales_filled.init(32), scales_emptied.init(kTeamWarps);
-        all_sent = 0;
+        pending.passed = 0, all_sent = 0;
         fence_barrier_init();
     }
 };

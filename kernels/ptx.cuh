@@ -104,18 +104,20 @@ struct Coordinates {
 // A multicast lands, and counts its bytes, at the same addresses in each of `ctas`.
 template <bool multicast>
 DG_INLINE void tma_load(u32 target, const TensorMap& map, Coordinates at, Barrier& arrived,
-                        u64 policy, u16 ctas) {
-#define DG_LOAD "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                        u64 policy, u16 ctas, bool wanted) {
+#define DG_LOAD                                 \
+    "{ .reg .pred p; setp.ne.b32 p, %8, 0; @p " \
+    "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
 #define DG_OPERANDS                                                                              \
     "r"(target), "l"(&map), "r"(at.inner), "r"(at.outer), "r"(at.batch), "r"(arrived.address()), \
-        "l"(policy), "h"(ctas)
+        "l"(policy), "h"(ctas), "r"(int(wanted))
     if constexpr (multicast)
         asm volatile(DG_LOAD
                      ".multicast::cluster.L2::cache_hint"
-                     " [%0], [%1, {%2, %3, %4}], [%5], %7, %6;" ::DG_OPERANDS
+                     " [%0], [%1, {%2, %3, %4}], [%5], %7, %6; }" ::DG_OPERANDS
                      : "memory");
     else
-        asm volatile(DG_LOAD ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::DG_OPERANDS
+        asm volatile(DG_LOAD ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6; }" ::DG_OPERANDS
                      : "memory");
 #undef DG_LOAD
 #undef DG_OPERANDS

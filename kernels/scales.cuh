@@ -47,7 +47,8 @@ DG_INLINE void load_block_scales(const TileWalk& walk, Shared& shared, Cursor& c
     const i64 column_step = column_scales(arguments, walk.tile, lane()).row_stride;
 #pragma unroll 1
     for (int step = 0; step < walk.steps(); ++step, cursor.advance()) {
-        const u32 block = min(walk.block_at(step * kSplits + seat.split), arguments.k_blocks - 1);
+        const u32 block =
+            min(u32(walk.block_at(step * kSplits + seat.split)), u32(arguments.k_blocks - 1));
         Scales& scales = shared.scales[cursor.stage];
         shared.stage_emptied[cursor.stage].wait(cursor.parity ^ 1);
 #pragma unroll

@@ -30,7 +30,7 @@ DG_INLINE void send_tile(const Destination& destination, const Shared& shared,
             store_box(destination, destination.matrix.rows,
                       shared.boxes[team * kTeamWarps + warp][slot],
                       tile.row + strip_row(warp, slot / kBoxesPerStrip),
-                      tile.column + first_column(warp) + slot % kBoxesPerStrip * kBoxColumns, 0);
+                      tile.column + first_column(warp) + box_start(slot % kBoxesPerStrip), 0);
 }
 
 DG_INLINE void run_sender(const GemmArguments& arguments, Shared& shared) {

@@ -63,10 +63,10 @@ struct TileWalk {
         return is_padding() ? 1 : k_steps(arguments);
     }
 
-    // A short split and padding get the block past the end, which is zeros.
+    // A short split and padding get a block beyond either end, which is zeros.
     DG_INLINE int block_at(int position) const {
         const int blocks = kGrouping == kGroupsOfDepth ? steps() : arguments.k_blocks;
-        if (position >= blocks || is_padding()) return blocks;
+        if (is_padding() || (kSplits > 1 && kRole == kGather && position >= blocks)) return blocks;
         if (first_block < 0) return backwards ? blocks - 1 - position : position;
         return first_block + position - (first_block + position >= blocks ? blocks : 0);
     }

@@ -47,13 +47,14 @@ def check_tilings(a, bs, epilogue, expected, dtype=torch.bfloat16):
     assert not wrong, "\n".join(f"{tiling}: {error}" for tiling, error in wrong.items())
 
 
-def operands_of(numbers, form, count=1, depth=K, batches=()):
+def operands_of(numbers, form, count=1, depth=K, batches=(), size=(M, N)):
     """`a`, the `b`, their encoding and their products."""
+    m, n = size
     if form == "dense":
-        a, bs = numbers(M, depth), [numbers(*batches, N, depth).mT for _ in range(count)]
+        a, bs = numbers(m, depth), [numbers(*batches, n, depth).mT for _ in range(count)]
         return a, bs, Encoding(), [a.float() @ b.float() for b in bs]
-    a = encode(numbers, form, M, depth)
-    bs = [encode(numbers, form, N, depth, is_weight=True, batches=batches) for _ in range(count)]
+    a = encode(numbers, form, m, depth)
+    bs = [encode(numbers, form, n, depth, is_weight=True, batches=batches) for _ in range(count)]
     values = [b.values for b in bs] if count > 1 else bs[0].values
     checked = Operands(a.values, values, None, batched=True, **scales(a, *bs))
     return checked.a, checked.bs, checked.encoding, [a.dense @ b.dense for b in bs]
@@ -68,6 +69,14 @@ def test_plain(numbers, form):
         a, bs, encoding, (expected,) = operands_of(numbers, form, depth=depth)
         if encoding.blocked == (form == "block"):
             check_tilings(a, bs, Epilogue(encoding=encoding), expected)
+
+
+@FORMS
+def test_shares_that_lie_past_the_end(numbers, form):
+    """They are not loaded, and what a stage holds in their place must not reach a result."""
+    for rows, columns in [(1, 8), (65, 72), (130, 264)]:
+        a, bs, encoding, (expected,) = operands_of(numbers, form, size=(rows, columns))
+        check_tilings(a, bs, Epilogue(encoding=encoding), expected)
 
 
 @FORMS

@@ -34,6 +34,10 @@ class Matrix(ctypes.Structure):
     ]
 
 
+class Operand(ctypes.Structure):
+    _fields_ = _padded([("maps", _TensorMap * 2), *_all(c_int, "rows last_rows")])
+
+
 class Epilogue(ctypes.Structure):
     _fields_ = [
         ("c", Matrix),
@@ -104,8 +108,8 @@ class Tables(ctypes.Structure):
 class GemmArguments(ctypes.Structure):
     _fields_ = _padded(
         [
-            ("a", _TensorMap),
-            ("b", _TensorMap * MAX_PANELS),
+            ("a", Operand),
+            ("b", Operand * MAX_PANELS),
             ("d", Destination * MAX_PANELS),
             ("epilogue", Epilogue),
             ("tables", Tables),
@@ -114,7 +118,7 @@ class GemmArguments(ctypes.Structure):
             ("offsets", _Pointer),
             *_all(c_int, "groups grouped_extent"),
             *_all(c_uint64, "a_policy b_policy"),
-            *_all(c_int, "k_blocks a_bytes a_batched b_batched tiles tile_rows tile_columns"),
+            *_all(c_int, "k_blocks a_batched b_batched tiles tile_rows tile_columns"),
             ("panel_ends", c_int * MAX_PANELS),
             *_all(c_int, "band prefetched_steps"),
         ]

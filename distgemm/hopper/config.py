@@ -12,7 +12,7 @@ TILE_K = 64  # of 16 bits. A stage of FP8 has as many bytes.
 _SHARED_LIMIT = 232_448
 _BARRIER_BYTES, _BARRIER_BYTES_PER_STAGE = 384, 48
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-_MAX_STAGES = 12
+_MAX_STAGES = 16
 _SPARE_REGISTERS = 32
 _SCALE_BLOCK, _SPARSE_BYTES_PER_COLUMN = 128, 72
 
@@ -86,6 +86,13 @@ class Variant(NamedTuple):
         return 4 if self.output == "float32" else 2
 
 
+class _SharedPlan(NamedTuple):
+    stages: int
+    box_row_bytes: int
+    slots: int  # for each warp's boxes
+    size: int
+
+
 @dataclass(frozen=True)
 class KernelConfig:
     tiling: Tiling
@@ -141,7 +148,14 @@ class KernelConfig:
 
     @property
     def box_row_bytes(self) -> int:
-        return math.gcd(self._stored_bytes // self.strips, 128)
+        return self._shared_plan.box_row_bytes
+
+    def _box_widths(self) -> list[int]:
+        """In bytes, narrowest first. The wider ones overlap, so a link would carry more."""
+        strip = self._stored_bytes // self.strips
+        narrowest = math.gcd(strip, 128)
+        widest = narrowest if self.variant.role == "scatter" else strip
+        return [width for width in (16, 32, 64, 128) if narrowest <= width <= widest]
 
     @property
     def b_bytes(self) -> int:
@@ -171,14 +185,6 @@ class KernelConfig:
             and self._busy_registers + packed + 40 <= self._registers[1]
         )
 
-    def loaded_rows(self, rows: int) -> int:
-        """Of `a`, in each stage. TMA is slow to fill rows past the end with zeros, and their
-        products are never stored, so a short `a` is loaded in short boxes where that is possible.
-        """
-        tiling = self.tiling
-        short = self.variant.a_k_major and tiling.cluster_m * tiling.cluster_n == 1
-        return min(tiling.tile_m, rows) if short else tiling.tile_m
-
     @property
     def _registers(self) -> tuple[int, int]:
         """For each producer and each consumer thread."""
@@ -189,8 +195,12 @@ class KernelConfig:
         return (24, 240) if self.accumulators > 192 else (40, 232)
 
     @cached_property
-    def _shared_plan(self) -> tuple[int, int, int]:
-        """Stages, store slots for each warp, and bytes. Stages come first."""
+    def _shared_plan(self) -> _SharedPlan:
+        """Stages come first, and then wide boxes."""
+        plans = map(self._plan_with_boxes, self._box_widths())
+        return max(plans, key=lambda plan: (plan.stages, plan.box_row_bytes))
+
+    def _plan_with_boxes(self, row_bytes: int) -> _SharedPlan:
         tiling, warps = self.tiling, 4 * self.consumers
         form, scales = (
             self.variant.form,
@@ -198,7 +208,8 @@ class KernelConfig:
         )
         stage = -(-(tiling.tile_m * TILE_K * 2 + self.b_bytes) // 1024) * 1024
         stage += _BARRIER_BYTES_PER_STAGE + scales * (form == "block-scaled")
-        slot, whole = warps * 16 * self.box_row_bytes, self._stored_bytes // self.box_row_bytes
+        slot = warps * 16 * row_bytes
+        whole = self.strips * -(-self._stored_bytes // (self.strips * row_bytes))
         partials = -(-warps // tiling.splits) * (tiling.splits - 1) * self.accumulators * 128
         fixed = _BARRIER_BYTES + partials + scales * (form == "scaled")
         room = _SHARED_LIMIT - fixed
@@ -206,15 +217,15 @@ class KernelConfig:
         stages = min(_MAX_STAGES, (room - fewest * slot) // stage)
         slots = min(whole, (room - stages * stage) // slot)
         used = stages * stage + slots * slot + fixed
-        return stages, slots, min(_SHARED_LIMIT, -(-used // 1024) * 1024)
+        return _SharedPlan(stages, row_bytes, slots, min(_SHARED_LIMIT, -(-used // 1024) * 1024))
 
     @property
     def stages(self) -> int:
-        return self._shared_plan[0]
+        return self._shared_plan.stages
 
     @property
     def shared_bytes(self) -> int:
-        return self._shared_plan[2]
+        return self._shared_plan.size
 
     @cached_property
     def is_feasible(self) -> bool:
@@ -257,7 +268,7 @@ class KernelConfig:
             "CONSUMER_REGISTERS": self._registers[1],
             "STAGES": self.stages,
             "HOLDS_TILE": int(self.holds_tile),
-            "SLOTS": self._shared_plan[1],
+            "SLOTS": self._shared_plan.slots,
             "SHARED_BYTES": self.shared_bytes,
             "BOX_ROW_BYTES": self.box_row_bytes,
             "A_K_MAJOR": int(variant.a_k_major),

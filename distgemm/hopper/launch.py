@@ -26,6 +26,10 @@ from .config import TILE_K, Grouping, KernelConfig, Role, Variant, form_of
 # The encodings that PTX's createpolicy gives.
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000_0000_0000_0000, 0x12F0_0000_0000_0000
 
+# Up to here memory is the limit, and `b` should start to flow during the launch. With more rows
+# that only gets in the way of the first loads.
+_STREAMING_ROWS = 128
+
 
 @functools.cache
 def load_kernel(device: Device, config: KernelConfig) -> tuple[Kernel, int]:
@@ -133,26 +137,40 @@ class GemmLaunch:
             _EVICT_NORMAL,
             _EVICT_FIRST if read_once else _EVICT_NORMAL,
         )
+        if read_once and a.shape[-2] <= _STREAMING_ROWS:
+            fields.prefetched_steps = min(
+                fields.k_blocks // (4 * tiling.splits), 512 // tiling.tile_m
+            )
         self._epilogue = EpilogueArgument(fields.epilogue, epilogue)
 
-        def operand_map(
-            field: object, rows: torch.Tensor, k_major: bool, extent: int, sharers: int, width: int
-        ) -> TensorMap:
+        def operand_maps(
+            field: arguments.Operand,
+            rows: torch.Tensor,
+            k_major: bool,
+            extent: int,
+            sharers: int,
+            width: int,
+        ) -> list[TensorMap]:
             matrix, batches = describe(rows if k_major else rows.mT), _batches(rows)
             if windowed:  # a "batch" starts at each K, and sees one block from there
                 batches, pitch = matrix.rows, matrix.row_stride if matrix.rows > 1 else 16
                 matrix.rows, matrix.row_stride, matrix.batch_stride = TILE_K, pitch, pitch
             box_rows = (extent if k_major else TILE_K) // sharers
+            field.rows, field.last_rows = matrix.rows, matrix.rows % box_rows if k_major else 0
+            boxes = [(field.maps[0], box_rows)] * (field.rows > field.last_rows)
+            boxes += [(field.maps[1], field.last_rows)] * (field.last_rows > 0)
             # With split K, the next block is another CTA's, which asks for it at the same time.
             alone = tiling.splits == 1
-            return TensorMap(field, matrix, batches, box_rows, width, reads_ahead=alone)
+            return [
+                TensorMap(place, matrix, batches, height, width, reads_ahead=alone)
+                for place, height in boxes
+            ]
 
-        a_rows = config.loaded_rows(a.shape[-2])
-        fields.a_bytes = a_rows * TILE_K * 2
-        self._a = operand_map(fields.a, a, variant.a_k_major, a_rows, tiling.cluster_n, 128)
+        a_box = variant.a_k_major, tiling.tile_m, tiling.cluster_n, 128
         b_box = variant.b_k_major, config.output_columns, tiling.cluster_m, config.b_row_bytes
+        self._a = operand_maps(fields.a, a, *a_box)
         mapped = () if encoding.compressed else bs
-        self._bs = [operand_map(fields.b[index], b.mT, *b_box) for index, b in enumerate(mapped)]
+        self._bs = [operand_maps(fields.b[index], b.mT, *b_box) for index, b in enumerate(mapped)]
 
         self._outputs: list[tuple[arguments.Matrix, TensorMap | None]] = []
         for destination, output in zip(fields.d, outputs, strict=False):
@@ -186,9 +204,11 @@ class GemmLaunch:
     def __call__(self, a: torch.Tensor, bs: Tensors, outputs: Tensors, epilogue: Epilogue) -> None:
         """Launches on torch's current stream. Only the tensors' addresses are read."""
         with self._lock, self._device.current():
-            self._a.point_at(a.data_ptr())
-            for tensor_map, b in zip(self._bs, bs, strict=False):
-                tensor_map.point_at(b.data_ptr())
+            for tensor_map in self._a:
+                tensor_map.point_at(a.data_ptr())
+            for tensor_maps, b in zip(self._bs, bs, strict=False):
+                for tensor_map in tensor_maps:
+                    tensor_map.point_at(b.data_ptr())
             for (matrix, stores), output in zip(self._outputs, outputs, strict=True):
                 matrix.data = address = output.data_ptr()
                 if stores:
