@@ -210,6 +210,29 @@ def test_results_default_to_bf16(numbers, form):
     assert_rounded(result, a.dense @ b.dense)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("scaling", "out_dtype"),
+    [("tensor", torch.float32), ("tensor", torch.bfloat16), ("row", torch.bfloat16)],
+)
+def test_as_accurate_as_torch(scaling, out_dtype):
+    """Beside the form that the benchmark times. Fast accumulation is over ten times worse."""
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("torch._scaled_mm needs FP8 tensor cores")
+    generator = torch.Generator("cuda").manual_seed(0)
+    for m, n, k in [(512, 1280, 8192), (2048, 8192, 1024), (4096, 4096, 16384)]:
+        (a, a_scale), (w, w_scale) = (
+            dg.quantize(torch.randn(rows, k, generator=generator, device="cuda"), scaling)
+            for rows in (m, n)
+        )
+        exact = (a.double() * a_scale) @ (w.double() * w_scale).T
+        ours = dg.gemm(a, w.T, a_scale=a_scale, b_scale=w_scale.T, out_dtype=out_dtype)
+        theirs = torch._scaled_mm(a, w.T, a_scale, w_scale.T, out_dtype=out_dtype)
+        errors = [((result - exact).norm() / exact.norm()).item() for result in (ours, theirs)]
+        print(f"{m}x{n}x{k}: relative error {errors[0]:.3e}, and torch's {errors[1]:.3e}")
+        assert errors[0] <= 1.05 * errors[1]
+
+
 def shifted(matrix):
     """The same values, one byte past an aligned address."""
     return matrix.new_empty(matrix.numel() + 1)[1:].view(matrix.shape).copy_(matrix)
