@@ -33,6 +33,9 @@ def main():
             "dg.all_gather_gemm, sequential": lambda: dg.all_gather_gemm(
                 a, b, group, schedule="sequential"
             ),
+            "dg.gemm_reduce_scatter, sequential": lambda: dg.gemm_reduce_scatter(
+                a, b, group, schedule="sequential"
+            ),
         }
         seconds = {name: [] for name in calls}
         for _ in range(ROUNDS):

@@ -3,8 +3,9 @@
 # Usage: run.sh [PART ...], by default all of them. The last, `tables`, needs no GPU.
 set -eu
 here=$(dirname "$0")
-parts="gemm gemm-nn gemm-tn gemm-relu gemm-gelu gemm-swiglu fp8-tensor fp8-row fp8-block
-grouped-even grouped-skewed sparse paced paced-fp8 scaled mlp scatter beside host-time tables"
+parts="gemm gemm-nn gemm-tn gemm-relu gemm-gelu gemm-silu gemm-swiglu other-shapes
+fp8-tensor fp8-row fp8-block grouped-even grouped-skewed sparse
+paced paced-fp8 scaled mlp scatter beside host-time first-call tables"
 
 bench() {
     python -m distgemm bench --json "$here/results/$part.json" "$@"
@@ -20,12 +21,24 @@ grouped() {
         --groups 32 --shape 16384x7168x2048 --groups 128 --shape 16384x1536x2048
 }
 
+# Gemma-2-27B's layers over 4 ranks, at awkward token counts. No constant is fitted to these.
+other_shapes() {
+    set --
+    for layer in 2048x4608 18432x4608 4608x1024 4608x9216; do
+        for tokens in 1 16 100 200 333 700 1500; do
+            set -- "$@" --shape "${tokens}x$layer"
+        done
+    done
+    bench --op gemm --rounds 3 "$@"
+}
+
 measure() {
     case $part in
     gemm) bench --op gemm --suite all ;;
     gemm-nn | gemm-tn) suite --op gemm --layout "${part#gemm-}" ;;
-    gemm-relu | gemm-gelu) suite --op gemm --bias --activation "${part#gemm-}" ;;
+    gemm-relu | gemm-gelu | gemm-silu) suite --op gemm --bias --activation "${part#gemm-}" ;;
     gemm-swiglu) suite --op gemm --activation swiglu ;;
+    other-shapes) other_shapes ;;
     fp8-*) suite --op gemm --dtype e4m3 --scaling "${part#fp8-}" ;;
     grouped-even) grouped ;;
     grouped-skewed) grouped --skew ;;
@@ -43,6 +56,7 @@ measure() {
         ;;
     beside) python "$here/beside_another_kernel.py" ;;
     host-time) python -m distgemm run -n 2 "$here/host_time.py" ;;
+    first-call) python "$here/first_call.py" ;;
     tables) python "$here/tables.py" ;;
     esac
 }

@@ -102,6 +102,17 @@ def epilogue_table(*names):
     return speed_up_table(names, SUMMARIES)
 
 
+def other_shapes_table(name):
+    """A row for each layer, and a column for each token count."""
+    results, rows = results_of(name), {}
+    for result in results:
+        m, n, k = result["local"]
+        rows.setdefault((n, k), {"N x K": f"{n}x{k}"})[f"M = {m}"] = f"{speed_up(result):.2f}"
+    found = [speed_up(result) for result in results]
+    summary = f"Geometric mean **{statistics.geometric_mean(found):.3f}**, lowest {min(found):.3f}."
+    return f"{table(list(rows.values()))}\n\n{summary}"
+
+
 def fp8_table(*names):
     return speed_up_table(names, SCORED_SUMMARIES, lambda result: times(result, "cuBLAS"))
 
@@ -191,6 +202,7 @@ def distributed_tables(name):
 TABLES = {
     "gemm-": epilogue_table,
     "gemm": local_table,
+    "other-shapes": other_shapes_table,
     "fp8": fp8_table,
     "grouped": grouped_table,
     "sparse": sparse_table,
