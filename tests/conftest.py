@@ -26,6 +26,8 @@ def spare_the_cores():
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*paths, str(STARTUP)]))
     # Idle threads would spin on a core that another test's ranks are waiting for.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    # torch.compile would build and run a probe for each of the processor's vector extensions.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 
 def pytest_collection_modifyitems(items):
