@@ -12,11 +12,11 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-from distgemm import machine
-from distgemm.bench.case import Case
-from distgemm.planner import Setting
+from distgemm.runtime.planner import Setting
 from distgemm.schedules.cost import Link
-from distgemm.study import projection
+from distgemm.tools import machine
+from distgemm.tools.bench.case import Case
+from distgemm.tools.study import projection
 
 GATHER, SCATTER = "all_gather_gemm", "gemm_reduce_scatter"
 FUSED = {GATHER: "rotate", SCATTER: "direct"}

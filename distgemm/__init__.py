@@ -4,15 +4,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import launch as launch  # arms the abort that ends an MPI job when one rank fails
+from .cuda.sm_limit import limit_sms
 from .errors import DistGemmError, MismatchError, PeerTimeout
-from .sm_limit import limit_sms
 
 if TYPE_CHECKING:
     from . import nn
-    from .group import Group, init
-    from .ops import all_gather_gemm, gemm, gemm_all_reduce, gemm_reduce_scatter, grouped_gemm
-    from .quantization import quantize
-    from .sparse import SparseWeight, sparsify
+    from .functional import (
+        all_gather_gemm,
+        gemm,
+        gemm_all_reduce,
+        gemm_reduce_scatter,
+        grouped_gemm,
+    )
+    from .gemms.quantization import quantize
+    from .runtime.group import Group, init
+    from .spec.sparse import SparseWeight, sparsify
 
 __all__ = [
     "DistGemmError",
@@ -33,11 +39,11 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Group": "group",
-    "init": "group",
-    "quantize": "quantization",
-    "SparseWeight": "sparse",
-    "sparsify": "sparse",
+    "Group": "runtime.group",
+    "init": "runtime.group",
+    "quantize": "gemms.quantization",
+    "SparseWeight": "spec.sparse",
+    "sparsify": "spec.sparse",
 }
 
 
@@ -47,6 +53,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'distgemm' has no attribute {name!r}")
     if name == "nn":
         return importlib.import_module(".nn", __name__)
-    module = importlib.import_module(f".{_MODULES.get(name, 'ops')}", __name__)
+    module = importlib.import_module(f".{_MODULES.get(name, 'functional')}", __name__)
     globals()[name] = getattr(module, name)
     return globals()[name]

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from unittest import mock
 
-from distgemm.cli import main
+from distgemm.tools.cli import main
 
 
 def run_command(line):

@@ -8,15 +8,15 @@ from unittest import mock
 import torch
 
 import distgemm as dg
-from distgemm import planner
 from distgemm.launch import launched_rank, launched_size
+from distgemm.runtime import planner
 
 
 def pose_as_hosts():
     """With TEST_HOSTS=n, ranks on one GPU pose as n hosts, and NCCL connects them by sockets."""
     if hosts := int(os.environ.get("TEST_HOSTS", 0)):
         host = f"host-{launched_rank() * hosts // launched_size()}"
-        mock.patch("distgemm.transport.topology.host_id", return_value=host).start()
+        mock.patch("distgemm.comm.topology.host_id", return_value=host).start()
         # NCCL refuses two ranks of one host on one GPU, so to it each rank is a host.
         os.environ.update(
             NCCL_HOSTID=f"rank-{launched_rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"
@@ -106,7 +106,7 @@ def forcing(group, chunking=None, tiling=None):
             **{**vars(chosen), "chunking": chunking or chosen.chunking, "kernel": kernel}
         )
 
-    group._runner.forget()
+    group.runtime.forget()
     with mock.patch.object(planner, "plan", plan):
         yield
-    group._runner.forget()
+    group.runtime.forget()

@@ -17,7 +17,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from distgemm.service.settings import TOKEN_VARIABLE
+from distgemm.tools.serve.settings import TOKEN_VARIABLE
 from tests.ranks import start_python
 
 PATIENCE = 120  # seconds, for what should happen at once

@@ -58,4 +58,4 @@ def test_every_source_file_is_included(wheel):
 
 def test_the_command_is_installed(wheel):
     (entry_points,) = (name for name in wheel.namelist() if name.endswith("entry_points.txt"))
-    assert "distgemm = distgemm.cli:main" in wheel.read(entry_points).decode()
+    assert "distgemm = distgemm.tools.cli:main" in wheel.read(entry_points).decode()

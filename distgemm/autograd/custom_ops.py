@@ -8,14 +8,14 @@ import torch
 from torch._library.custom_ops import CustomOpDef
 from torch._library.effects import EffectType
 
-from ..dtypes import result_dtype
-from ..encoding import blocks_in
-from ..group import Group
 from ..ops import gather, local, reduce
 from ..ops.operands import Keywords, Tensors
 from ..ops.scales import encode_scales
+from ..runtime.group import Group
 from ..schedules.program import Collective
-from ..sparse import SparseWeight
+from ..spec.dtypes import result_dtype
+from ..spec.encoding import blocks_in
+from ..spec.sparse import SparseWeight
 from .call import ENCODED_SCHEMA, PLAIN_FIELDS, PLAIN_SCHEMA, Call, widths_of
 from .handles import group_of
 from .ordering import keep_in_order

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from ..dtypes import DTYPES, is_fp8, result_dtype
-from ..epilogue import ELEMENTWISE
-from ..group import Group
 from ..ops.distributed import check_group
 from ..ops.operands import Operands, Tensors, Weights, check_choice, check_dim, check_sizes
+from ..runtime.group import Group
 from ..schedules import SCHEDULES
-from ..sparse import SparseWeight
+from ..spec.dtypes import DTYPES, is_fp8, result_dtype
+from ..spec.epilogue import ELEMENTWISE
+from ..spec.sparse import SparseWeight
 from . import custom_ops
 from . import gradients as gradients  # registers them
 from .call import Call, count_gathered, widths_of

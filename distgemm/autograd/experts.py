@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from ..group import Group
 from ..ops import experts
 from ..ops.experts import Inputs
 from ..ops.routing import padded
+from ..runtime.group import Group
 from . import recomputation
 from .custom_ops import define
 from .handles import group_of, handle_of

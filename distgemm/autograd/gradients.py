@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..dtypes import result_dtype
-from ..sparse import expand
+from ..spec.dtypes import result_dtype
+from ..spec.sparse import expand
 from . import custom_ops, recomputation
 from .call import Call, count_gathered, widths_of
 from .joining import join_rows

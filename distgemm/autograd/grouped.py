@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..dtypes import is_fp8, result_dtype
-from ..epilogue import ELEMENTWISE
 from ..ops import grouped
 from ..ops.operands import Operands, Tensors
+from ..spec.dtypes import is_fp8, result_dtype
+from ..spec.epilogue import ELEMENTWISE
 from .custom_ops import define
 from .dispatch import _amax_of, _autocast, _entries, _fill, _OutNeedsGradient, _requires_grad
 from .gradients import Gradient, _swiglu_backward

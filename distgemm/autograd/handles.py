@@ -6,7 +6,7 @@ import weakref
 import torch
 
 from ..errors import DistGemmError
-from ..group import Group
+from ..runtime.group import Group
 
 _groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
 

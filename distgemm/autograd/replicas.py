@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..group import Group
 from ..ops.gather import all_gather_gemm
+from ..runtime.group import Group
 from .custom_ops import define
 from .handles import group_of, handle_of
 

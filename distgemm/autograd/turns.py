@@ -4,15 +4,15 @@ import functools
 import marshal
 from typing import NoReturn
 
-from ..group import Group
 from ..ops import signature
+from ..runtime.group import Group
 
 
 def reject(group: Group | None, error: TypeError | ValueError) -> NoReturn:
     """Raises on every rank, whichever step or operation the others are waiting in."""
     if group is None:
         raise error
-    signature.reject(group._runner.agreement, "setting up", error)
+    signature.reject(group.runtime.agreement, "setting up", error)
 
 
 def from_every_rank(group: Group, step: str, operation: str, number: int) -> tuple[int, ...]:
@@ -21,7 +21,7 @@ def from_every_rank(group: Group, step: str, operation: str, number: int) -> tup
         a_shape=(number,), b_shape=(), widths=(), given=[], sms=0, blocked=False
     )
     message = marshal.dumps((step, {}, tuple(local)), 2)
-    return _numbers_in(group._runner.agreement.exchange(message, operation))
+    return _numbers_in(group.runtime.agreement.exchange(message, operation))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cu
 
-from ..dtypes import name_of
-from ..encoding import Encoding
-from ..epilogue import Epilogue
+from ..spec.dtypes import name_of
+from ..spec.encoding import Encoding
+from ..spec.epilogue import Epilogue
 from . import arguments
 from .driver import check
 

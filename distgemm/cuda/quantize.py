@@ -4,8 +4,8 @@ import functools
 
 import torch
 
-from ..dtypes import name_of
-from ..encoding import SCALE_BLOCK, blocks_in
+from ..spec.dtypes import name_of
+from ..spec.encoding import SCALE_BLOCK, blocks_in
 from .arguments import TYPES, QuantizeArguments
 from .driver import Device, Kernel, Launch, get_device, load_module
 from .jit import Recipe, cached_cubin

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from ..dtypes import name_of
+from ..spec.dtypes import name_of
 from .arguments import TYPES, SwigluArguments
 from .driver import Device, Kernel, Launch, get_device, load_module
 from .jit import Recipe, cached_cubin

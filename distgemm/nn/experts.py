@@ -6,15 +6,10 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from ..autograd import experts
-from ..autograd.dispatch import _autocast
-from ..autograd.turns import reject
-from ..group import Group
-from ..ops.experts import Inputs
-from ..ops.operands import check_sizes
+from ..functional import mixture_of_experts
+from ..runtime.group import Group
 from .linear import Device
 from .sharded import ShardedModule, Sharding
-from .tokens import split_sizes
 
 
 class MixtureOfExperts(ShardedModule):
@@ -105,17 +100,10 @@ class MixtureOfExperts(ShardedModule):
         A token with an index that is no expert's gets a result of NaN. `sizes` is every rank's
         number of tokens, if they are not divided by `group.split`.
         """
-        group = self.group
-        x, *weights = _autocast([x, self.gate_proj, self.up_proj, self.down_proj])
-        inputs = Inputs(x, expert_indices, expert_weights, *weights)
-        if not torch.compiler.is_compiling():
-            try:
-                inputs.check(group.device)
-                sizes = check_sizes(sizes, group.size)
-            except (TypeError, ValueError) as error:
-                reject(group, error)
-            sizes = sizes or split_sizes(x, group, 0)
-        return experts.run(inputs, group, sizes or [x.shape[0]] * group.size, self.slabs)
+        experts = self.gate_proj, self.up_proj, self.down_proj
+        return mixture_of_experts(
+            x, expert_indices, expert_weights, experts, self.group, sizes=sizes, slabs=self.slabs
+        )
 
     def extra_repr(self) -> str:
         return (

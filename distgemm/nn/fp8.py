@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from ..autograd.turns import reject
-from ..group import Group
-from ..quantization import quantize
+from ..gemms.quantization import quantize
+from ..runtime.group import Group
 
 # How the input is scaled, for each scaling of the weight.
 INPUT_SCALINGS = {"tensor": "row", "row": "row", "128x128": "1x128"}

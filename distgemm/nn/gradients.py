@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from ..autograd.replicas import stack_ranks
-from ..group import Group
 from ..ops.distributed import check_group
+from ..runtime.group import Group
 from .sharded import ShardedModule
 
 

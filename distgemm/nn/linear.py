@@ -6,13 +6,13 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from .. import ops
+from .. import functional
 from ..autograd import dispatch, replicas
-from ..group import Group
+from ..runtime.group import Group
 from .fp8 import quantized_operands
 from .packing import PacksWeights
 from .sharded import ShardedModule, Sharding
-from .tokens import check_sequence_dim, split_sizes
+from .tokens import check_sequence_dim
 
 Device = torch.device | str | int | None
 
@@ -190,11 +190,11 @@ class ColumnParallelLinear(ParallelLinear, PacksWeights):
         if self.sequence_parallel:
             check_sequence_dim(x, group, dim)
             if sizes is None and not torch.compiler.is_compiling():
-                sizes = split_sizes(x, group, dim)
-            return ops.all_gather_gemm(x, b, group, dim, sizes=sizes, **keywords)
+                sizes = functional.split_sizes(x, group, dim)
+            return functional.all_gather_gemm(x, b, group, dim, sizes=sizes, **keywords)
         if dispatch.is_needed(x, b, keywords):
             return dispatch.run("gemm", x, b, group, keywords, {})
-        return ops.gemm(x, b, **keywords)
+        return functional.gemm(x, b, **keywords)
 
     def multiply_quantized(
         self, x: torch.Tensor, b: Any, bias: Any, sizes: Sequence[int] | None, **keywords: Any
@@ -241,8 +241,8 @@ class RowParallelLinear(ParallelLinear):
         else:
             b, keywords = self.weight.T, {}
         if not self.sequence_parallel:
-            return ops.gemm_all_reduce(x, b, group, bias=bias, **keywords)
+            return functional.gemm_all_reduce(x, b, group, bias=bias, **keywords)
         check_sequence_dim(x, group, dim)
         if bias is not None and bias.requires_grad and torch.is_grad_enabled():
             bias = replicas.with_summed_gradient(bias, group)
-        return ops.gemm_reduce_scatter(x, b, group, dim, sizes=sizes, bias=bias, **keywords)
+        return functional.gemm_reduce_scatter(x, b, group, dim, sizes=sizes, bias=bias, **keywords)

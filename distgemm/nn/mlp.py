@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from ..group import Group
+from ..runtime.group import Group
 from .linear import ColumnParallelLinear, Device, RowParallelLinear
 from .packing import PacksWeights
 

@@ -14,8 +14,8 @@ from torch import nn
 
 from ..autograd.turns import from_every_rank, reject
 from ..errors import MismatchError
-from ..group import Group
 from ..ops.distributed import check_group
+from ..runtime.group import Group
 from .gradients import sum_gradients
 from .linear import ColumnParallelLinear, ParallelLinear, RowParallelLinear
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from ..dtypes import DTYPES, is_supported
 from ..ops.operands import check_choice
+from ..spec.dtypes import DTYPES, is_supported
 from .fp8 import INPUT_SCALINGS, Fp8Weight
 from .linear import ParallelLinear
 from .plans import Model

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import nn
 
-from ..group import Group
 from ..ops.distributed import check_group
+from ..runtime.group import Group
 
 
 class Sharding(NamedTuple):

@@ -9,17 +9,17 @@ import torch
 import torch.nn.functional as F
 
 from ..autograd.swiglu import swiglu_backward
-from ..backends import slabs
-from ..backends.local import run_locally
-from ..backends.pipeline import Pipeline
-from ..backends.work import Work
-from ..dtypes import DTYPES, is_supported, name_of
-from ..encoding import Encoding
-from ..epilogue import Epilogue
 from ..errors import MismatchError
-from ..group import Group
-from ..planner import Plan
+from ..gemms.local import run_locally
+from ..runtime.group import Group
+from ..runtime.pipeline import Pipeline
+from ..runtime.planner import Plan
+from ..schedules import slabs
 from ..schedules.program import Chunking, Problem
+from ..spec.dtypes import DTYPES, is_supported, name_of
+from ..spec.encoding import Encoding
+from ..spec.epilogue import Epilogue
+from ..spec.work import Work
 from . import signature
 from .routing import Routes, Tokens, pack, packed_width, padded
 
@@ -81,23 +81,23 @@ class _Pass:
     def __init__(
         self, name: str, inputs: Inputs, group: Group, sizes: Sequence[int], count: int | None
     ) -> None:
-        self.runner = runner = group._runner
+        self.runtime = runtime = group.runtime
         self._inputs, self._sizes = inputs, tuple(sizes)
         try:
             inputs.check(group.device)
         except (TypeError, ValueError) as error:
-            signature.reject(runner.agreement, _REPORTED_AS, error)
+            signature.reject(runtime.agreement, _REPORTED_AS, error)
         self._experts, _, self._hidden = inputs.gate.shape
         self._top_k = inputs.indices.shape[1]
         self._agree(name, count)
 
-        backend = runner.backend_for(name_of(inputs.x.dtype))
-        self._multiply = runner.multiply_on(backend)
+        backend = runtime.backend_for(name_of(inputs.x.dtype))
+        self._multiply = runtime.multiply_on(backend)
         self._count = count or slabs_for(sum(sizes) * self._top_k, self._experts)
         self._count = max(1, min(self._count, max(sizes))) if group.size > 1 else 1
         why = "slabs of tokens, " + ("as asked for" if count else "by the rows of each expert")
-        runner.last_plan = Plan(
-            "direct", backend, runner.transport.name, Chunking(self._count), None, math.nan, why
+        runtime.last_plan = Plan(
+            "direct", backend, runtime.transport.name, Chunking(self._count), None, math.nan, why
         )
 
     def _agree(self, name: str, count: int | None) -> None:
@@ -109,11 +109,11 @@ class _Pass:
             "top_k": self._top_k,
             "sizes": list(self._sizes),
             "slabs": count,
-            "being captured in a graph": self.runner.transport.is_capturing(),
+            "being captured in a graph": self.runtime.transport.is_capturing(),
         }
         local = signature.Local((len(x),), (), (), given=[], sms=0, blocked=False)
         message = marshal.dumps((name, shared, tuple(local)), 2)
-        _, ranks = signature.compare(self.runner.agreement.exchange(message, _REPORTED_AS))
+        _, ranks = signature.compare(self.runtime.agreement.exchange(message, _REPORTED_AS))
         if (held := [rank.a_shape[0] for rank in ranks]) != shared["sizes"]:
             raise MismatchError(
                 f"{name}: the ranks hold {held} tokens, not sizes={shared['sizes']}"
@@ -125,8 +125,8 @@ class _Pass:
         round, dtype = None, self._inputs.x.dtype
         if problem.ranks > 1 and problem.whole.area:
             width = packed_width(self._top_k, self._hidden, vectors, dtype)
-            round = self.runner.open(slabs.build(problem, self._count, width), dtype)
-        return Pipeline(round, slabs.cut(problem, self._count), self.runner.agreement.call)
+            round = self.runtime.open(slabs.build(problem, self._count, width), dtype)
+        return Pipeline(round, slabs.cut(problem, self._count), self.runtime.agreement.call)
 
     def pack(self, *vectors: torch.Tensor) -> torch.Tensor:
         return pack(vectors, self._inputs.indices, self._inputs.weights, self._experts)
@@ -170,7 +170,7 @@ def forward(
         hidden.mul_(routes.sort(tokens.weights[..., None]))  # here a rank has the fewest features
         return routes.unsort(call.multiply(hidden, [down.mT], routes)).sum(1, dtype=x.dtype)
 
-    with call.runner.poison_on_error, call.runner.transport.current():
+    with call.runtime.poison_on_error, call.runtime.transport.current():
         kept = [call.for_each_route(gate.shape[1]) for _ in range(2 * keeps)]
         pipeline.run(call.pack(x), apply_experts)
         return [pipeline.finish(), *kept]
@@ -211,7 +211,7 @@ def backward(
         of_weights.copy_(routes.unsort(grad_weights)[..., 0])
         return partial
 
-    with call.runner.poison_on_error, call.runner.transport.current():
+    with call.runtime.poison_on_error, call.runtime.transport.current():
         joined, features = torch.cat([gate, up], 1), gate.shape[1] * trains_experts
         all_grad_joined, all_hidden = map(call.for_each_route, (2 * features, features))
         rows = pipeline.run(call.pack(*vectors), differentiate)

@@ -7,15 +7,15 @@ from typing import Any, Unpack
 
 import torch
 
-from ..backends.work import Work
-from ..encoding import SCALE_BLOCK
 from ..errors import MismatchError
-from ..group import Group
-from ..planner import Task
-from ..runner import room_for_gathered
-from ..scaled_rows import ScaledRows, words_in_row
+from ..runtime.group import Group
+from ..runtime.planner import Task
+from ..runtime.runtime import room_for_gathered
 from ..schedules.program import Problem
-from ..sparse import SparseWeight
+from ..spec.encoding import SCALE_BLOCK
+from ..spec.scaled_rows import ScaledRows, words_in_row
+from ..spec.sparse import SparseWeight
+from ..spec.work import Work
 from . import signature
 from .distributed import Agreed, Call, agreed_variant, shared_part
 from .operands import (
@@ -64,7 +64,7 @@ def all_gather_gemm(
     agreed = _resolve(call.agree(operands, shared))
     prepared = call.prepare(agreed, schedule, operands, bool(return_gathered))
 
-    with call.runner.poison_on_error:
+    with call.runtime.poison_on_error:
         gathers_b, whole = agreed.task.gathers_b, agreed.task.problem.whole
         shapes = agreed.shapes[group.rank]
         results = Results(operands, shapes, agreed.folding)

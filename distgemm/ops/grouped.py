@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 import torch
 
-from .. import sm_limit
+from ..cuda import sm_limit
 from . import local
 from .operands import Keywords, Operands, Tensors
 from .repeat import fingerprint

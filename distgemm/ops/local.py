@@ -4,10 +4,10 @@ from typing import Any, Unpack
 
 import torch
 
-from .. import sm_limit
-from ..backends.local import best_multiply, run_locally
-from ..backends.work import Work
-from ..recent import Recent
+from ..cuda import sm_limit
+from ..gemms.local import best_multiply, run_locally
+from ..runtime.recent import Recent
+from ..spec.work import Work
 from .operands import Keywords, Operands, Shape, Weights, check_given
 from .repeat import Repeat, fingerprint
 from .results import Folding, Results

@@ -8,9 +8,9 @@ from typing import Any, TypedDict
 import torch
 
 from ..cuda.arguments import ACTIVATIONS
-from ..dtypes import DTYPES, is_fp8, is_supported, result_dtype
-from ..encoding import PLAIN, Encoding
-from ..sparse import SparseWeight
+from ..spec.dtypes import DTYPES, is_fp8, is_supported, result_dtype
+from ..spec.encoding import PLAIN, Encoding
+from ..spec.sparse import SparseWeight
 from .scales import encode_scales
 
 Shape = tuple[int, ...]

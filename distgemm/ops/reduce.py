@@ -7,11 +7,11 @@ from typing import Unpack, cast
 
 import torch
 
-from ..backends.work import Work
-from ..dtypes import name_of, result_dtype
-from ..group import Group
-from ..planner import Task
+from ..runtime.group import Group
+from ..runtime.planner import Task
 from ..schedules.program import Collective, Problem, split
+from ..spec.dtypes import name_of, result_dtype
+from ..spec.work import Work
 from . import signature
 from .distributed import Agreed, Call, agreed_variant, shared_part
 from .operands import Keywords, Operands, Weight, check_dim, check_given, check_sizes
@@ -63,7 +63,7 @@ def reduce(
     agreed = _resolve(call.agree(operands, shared))
     prepared = call.prepare(agreed, schedule, operands)
 
-    with call.runner.poison_on_error:
+    with call.runtime.poison_on_error:
         results = Results(operands, agreed.shapes[group.rank], agreed.folding)
         rows = agreed.folding.fold(operands.a)
         shard, gathered = regather or (None, None)

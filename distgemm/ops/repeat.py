@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ..backends.work import Multiply, Work
-from ..encoding import PLAIN, Encoding
-from ..epilogue import Epilogue
-from ..sparse import SparseWeight
+from ..spec.encoding import PLAIN, Encoding
+from ..spec.epilogue import Epilogue
+from ..spec.sparse import SparseWeight
+from ..spec.work import Multiply, Work
 from .operands import Operands
 from .results import Results, byte_span
 

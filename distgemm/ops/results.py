@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..epilogue import Epilogue
+from ..spec.epilogue import Epilogue
 from .operands import Operands, Shape
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..transport.base import Transport
+from ..comm.transport import Transport
 from .operands import Operands, Shape
 
 # Asking costs another exchange between the hosts, which calls of this size do not notice.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..encoding import SCALE_BLOCK, Encoding, blocks_in
+from ..spec.encoding import SCALE_BLOCK, Encoding, blocks_in
 
 
 def encode_scales(

@@ -4,7 +4,7 @@ import marshal
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from ..agreement import MAX_MESSAGE_BYTES, Agreement
+from ..comm.agreement import MAX_MESSAGE_BYTES, Agreement
 from ..errors import MismatchError
 from .operands import Shape
 

@@ -16,10 +16,10 @@ import pytest
 import torch
 
 import distgemm as dg
-from distgemm.backends.stepwise import Stepwise
-from distgemm.doctor.soak import memory_in_use
 from distgemm.ops import room
 from distgemm.ops.repeat import Repeat
+from distgemm.runtime.stepwise import Stepwise
+from distgemm.tools.doctor.soak import memory_in_use
 from tests.exact import assert_exact, check_gather, check_scatter, product
 from tests.programs import operations
 from tests.programs.gpu_operations import Layer, graphs, two_streams
@@ -73,20 +73,20 @@ def large_calls_stay_in_step(group, numbers):
         for turn in range(4):
             own = a.clone()
             if group.rank == 0 and turn == 2:
-                group._runner.repeats.clear()
+                group.runtime.repeats.clear()
             target = own if group.rank == 1 and turn == 3 else out
-            before = group._runner.agreement.sequence
+            before = group.runtime.agreement.sequence
             assert_exact(dg.gemm_all_reduce(own, b, group, out=target), expected)
-            assert turn == 0 or group._runner.agreement.sequence == before + 2
+            assert turn == 0 or group.runtime.agreement.sequence == before + 2
     assert repeat.called or group.device.type == "cuda"
-    group._runner.forget()
+    group.runtime.forget()
 
 
 def memory_is_nobodys_file(group, numbers):
     """So no other user can open it, and nothing is left however a rank ends."""
     check_gather(group, numbers, (32, 64), 64)
-    board = ctypes.addressof(ctypes.c_char.from_buffer(group._runner.agreement.board))
-    on_cpu = [group._runner.transport.memory.data_ptr()] * (group.device.type == "cpu")
+    board = ctypes.addressof(ctypes.c_char.from_buffer(group.runtime.agreement.board))
+    on_cpu = [group.runtime.transport.memory.data_ptr()] * (group.device.type == "cpu")
     maps = Path("/proc/self/maps").read_text().splitlines()
     for address in (board, *on_cpu):
         (line,) = (line for line in maps if line.startswith(f"{address:x}-"))
@@ -101,9 +101,9 @@ def open_and_close(group, numbers):
     def usage():
         gc.collect()
         group.synchronize()
-        group._runner.agreement.confirm(None)
+        group.runtime.agreement.confirm(None)
         free = torch.cuda.mem_get_info()[0] if on_gpu else 0
-        group._runner.agreement.confirm(None)
+        group.runtime.agreement.confirm(None)
         return memory_in_use(group) - free, len(list(Path("/proc/self/fd").iterdir()))
 
     for turn in range(-2, 200):
@@ -167,7 +167,7 @@ def replay_after_close(group, numbers):
     torch.cuda.empty_cache()
     sentinels = [torch.full((1 << 20,), 7, device=group.device) for _ in range(16)]
     layer.refresh()
-    group._runner.agreement.confirm(None)
+    group.runtime.agreement.confirm(None)
     graph.replay()
     layer.count_wrong([result])
     assert layer.wrong.item() == 0

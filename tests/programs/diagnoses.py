@@ -12,13 +12,13 @@ import pytest
 import torch
 
 import distgemm as dg
-from distgemm.agreement import Agreement
+from distgemm.comm.agreement import Agreement
+from distgemm.comm.host import HostRound
 from distgemm.cuda import jit
-from distgemm.doctor import job, pairs
-from distgemm.doctor.report import Report
-from distgemm.doctor.soak import soak
 from distgemm.launch import launched_rank
-from distgemm.transport.host import HostRound
+from distgemm.tools.doctor import job, pairs
+from distgemm.tools.doctor.report import Report
+from distgemm.tools.doctor.soak import soak
 
 TIMEOUT = 60
 
@@ -87,7 +87,7 @@ def counters_wrap():
     with dg.init(timeout=TIMEOUT) as group:
         (finding,) = soak(group, 200)
         assert finding.status == "ok"
-        assert 0 < group._runner.agreement.sequence - (1 << 32) < 200
+        assert 0 < group.runtime.agreement.sequence - (1 << 32) < 200
 
 
 def assert_soak_fails(group):
@@ -130,8 +130,8 @@ def without_the_release():
 
     with mock.patch.object(HostRound, "wait", slowly):
         assert all((result == 1).all() for result in results())
-        group._runner.agreement.confirm(None)
-        group._runner.agreement.timeout = 2
+        group.runtime.agreement.confirm(None)
+        group.runtime.agreement.timeout = 2
         with mock.patch.object(Agreement, "_exchange_on_board", without_waiting):
             first = next(calls := results(), None)
             next(calls, None)

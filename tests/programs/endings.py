@@ -12,7 +12,7 @@ import distgemm as dg
 how, folder = sys.argv[1], Path(sys.argv[2])
 (folder / f"{os.getpid()}.pid").touch()
 group = dg.init(timeout=600)
-transport = group._runner.transport
+transport = group.runtime.transport
 drain = transport.drain
 transport.drain = lambda: (drain(), (folder / f"{group.rank}.drained").touch())
 (folder / f"{group.rank}.ready").touch()

@@ -64,7 +64,7 @@ def withheld_chunk(group, everyone):
     amax = torch.zeros((), device=group.device)
     dg.all_gather_gemm(a, b, group, schedule="rotate", amax=amax)
     if group.rank == 0:
-        for executor in group._runner._executors._values.values():
+        for executor in group.runtime._executors._values.values():
             executor.round.send_copies = lambda copies: None
             if gemm := getattr(executor, "_gemm", None):
                 gemm.arguments.tables.pushed_pieces = 0
@@ -174,7 +174,7 @@ def growth_in_capture(group, everyone):
 
 def lost_writes(group, everyone):
     """`init` notices a link that drops its data, and leaves nothing behind that stops a retry."""
-    from distgemm.transport.mapped import MappedRound
+    from distgemm.comm.mapped import MappedRound
 
     carry = MappedRound.carry
 
@@ -189,10 +189,10 @@ def lost_writes(group, everyone):
         dg.init(timeout=TIMEOUT)
     with dg.init(timeout=TIMEOUT) as again:
         warm_up(again, everyone)
-        transport = again._runner.transport
+        transport = again.runtime.transport
         assert transport.copies_run_beside_kernels
         transport.copies_run_beside_kernels = False
-        again._runner.forget()
+        again.runtime.forget()
         for _ in range(3):
             warm_up(again, everyone)
         again.synchronize()

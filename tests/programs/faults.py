@@ -21,8 +21,8 @@ import torch
 from torch.distributed import TCPStore
 
 import distgemm as dg
+from distgemm.comm.host import HostRound, HostTransport
 from distgemm.schedules import SCHEDULES
-from distgemm.transport.host import HostRound, HostTransport
 from tests.exact import Numbers, assert_exact, product, sharded_along_k
 
 FORK = multiprocessing.get_context("fork")
@@ -121,7 +121,7 @@ def prepare_call(fault, group, warm):
         assert_exact(out, expected)
 
     call()
-    group._runner.agreement.timeout = fault.timeout  # starting up may take longer
+    group.runtime.agreement.timeout = fault.timeout  # starting up may take longer
     warm.wait(60)  # or the fault could end a slower rank's first call
     return call, out
 

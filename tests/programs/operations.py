@@ -197,12 +197,12 @@ def same_bits(group, numbers):
 
 def subgroups(group, numbers):
     """Tensor parallel inside data parallel: groups side by side in one process."""
-    if group._runner.agreement.world.launcher != "mpi":
+    if group.runtime.agreement.world.launcher != "mpi":
         return
     from mpi4py import MPI
 
     half = MPI.COMM_WORLD.Split(2 * group.rank // group.size)
-    with dg.init(comm=half, timeout=group._runner.agreement.timeout) as inner:
+    with dg.init(comm=half, timeout=group.runtime.agreement.timeout) as inner:
         assert inner.size == half.size < group.size
         for _ in range(2):
             for each in (inner, group):
@@ -266,13 +266,13 @@ def bad_arguments(group, numbers):
 
 def memory(group, numbers):
     """Many layers share one buffer, of at most twice the largest tensor that travels."""
-    before = group._runner.transport.capacity
+    before = group.runtime.transport.capacity
     rows, columns = 2048, 4096
     for width in (columns, columns - 8, columns - 16):
         for operation in (dg.gemm_all_reduce, dg.gemm_reduce_scatter):
             operation(numbers(rows, 8), numbers(8, width), group)
         dg.all_gather_gemm(group.shard(numbers(rows, width)), numbers(width, 8), group)
-    assert group._runner.transport.capacity <= max(before, 2 * (2 * rows * columns) + (64 << 20))
+    assert group.runtime.transport.capacity <= max(before, 2 * (2 * rows * columns) + (64 << 20))
 
 
 SECTIONS = [

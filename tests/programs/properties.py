@@ -111,7 +111,7 @@ def random_calls(group, numbers):
             dice, own_dice = random.Random(seed), random.Random(f"{seed} {inner.rank}")
             for _ in range(CALLS[group.device.type] // (1 + 3 * color)):
                 check_call(inner, Numbers(group.device, dice.getrandbits(32)), dice, own_dice)
-        group._runner.agreement.confirm(None)
+        group.runtime.agreement.confirm(None)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,189 @@
+"""Rounds among ranks that can write each other's memory: copy engines and flags."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+
+import torch
+from cuda.bindings import driver as cu
+
+from ..cuda import arguments
+from ..cuda.driver import Launch, check
+from ..cuda.streams import Graph
+from ..schedules.program import Chunk, Program
+from .device import DeviceRound, DeviceTransport, flag_offset
+from .transport import DATA_OFFSET
+
+ONES_BYTES = 128
+
+
+def copy_rows(
+    target: int,
+    target_pitch: int,
+    source: int,
+    source_pitch: int,
+    rows: int,
+    width: int,
+    stream: int,
+) -> None:
+    """All sizes but `rows` are in bytes."""
+    if rows == 1 or target_pitch == source_pitch == width:
+        check(cu.cuMemcpyAsync(target, source, rows * width, stream))
+        return
+    copy = cu.CUDA_MEMCPY2D()
+    copy.srcMemoryType = copy.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED
+    copy.srcDevice, copy.srcPitch = source, source_pitch
+    copy.dstDevice, copy.dstPitch = target, target_pitch
+    copy.WidthInBytes, copy.Height = width, rows
+    check(cu.cuMemcpy2DAsync(copy, stream))
+
+
+def raise_flags(addresses: Sequence[int], stream: int) -> None:
+    """By default the driver puts a system-wide fence between the stream's copies and a write."""
+    if len(addresses) == 1:
+        check(cu.cuStreamWriteValue32(stream, addresses[0], 1, 0))
+        return
+    writes = [cu.CUstreamBatchMemOpParams() for _ in addresses]
+    for write, address in zip(writes, addresses, strict=True):
+        write.writeValue.operation = cu.CUstreamBatchMemOpType.CU_STREAM_MEM_OP_WRITE_VALUE_32
+        write.writeValue.address, write.writeValue.value = address, 1
+    check(cu.cuStreamBatchMemOp(stream, len(writes), writes, 0))
+
+
+class MappedTransport(DeviceTransport):
+    copies_run_beside_kernels = True
+    ones: torch.Tensor  # ONES_BYTES that are not zero, where a copy engine can read them
+
+    @abstractmethod
+    def base_of(self, rank: int) -> int:
+        """Where that rank's memory is mapped here."""
+
+    def address_of(self, chunk: Chunk, element_size: int) -> int:
+        return self.base_of(chunk.rank) + DATA_OFFSET + chunk.offset * element_size
+
+    def flag_of(self, chunk: Chunk) -> int:
+        return self.base_of(chunk.rank) + flag_offset(chunk.flag)
+
+    def copy_flag(self, address: int, stream: int) -> None:
+        """Raises a flag by a copy. A second row, to unused memory, keeps it on a copy engine."""
+        copy_rows(address, DATA_OFFSET // 2, self.ones.data_ptr(), ONES_BYTES // 2, 2, 4, stream)
+
+    def open(self, program: Program, dtype: torch.dtype) -> "MappedRound":
+        return MappedRound(self, program, dtype)
+
+
+def entered_offset(rank: int) -> int:
+    return arguments.Control.entered.offset + 16 * rank
+
+
+class MappedRound(DeviceRound):
+    transport: MappedTransport
+
+    def __init__(self, transport: MappedTransport, program: Program, dtype: torch.dtype) -> None:
+        super().__init__(transport, program, dtype)
+        self._graph: Graph | None = None
+        self._sent_before = False
+        self._forked = False
+        self._in_flight: list[torch.Tensor] = []
+        self._ended_batches = program.batches_by_last_step()
+        table = bytearray()
+        spans = {}
+        for chunks in (
+            program.arrivals,
+            program.shards,
+            *(action.reads for action in program.actions),
+        ):
+            waits = [arguments.Wait(chunk.flag, chunk.sender) for chunk in chunks if chunk.travels]
+            spans[chunks] = len(table), len(waits)
+            table += b"".join(map(bytes, waits))
+        address, control = self.upload(table), transport.window.base
+        self._waits = {
+            chunks: arguments.WaitArguments(control, address + offset, count)
+            for chunks, (offset, count) in spans.items()
+        }
+        self.finish_arguments.arrivals = self._waits[program.arrivals]
+
+    def fork(self) -> int:
+        """The stream for copies, once it has caught up with the round's."""
+        transport = self.transport
+        if not (self.program.overlaps and transport.copies_run_beside_kernels):
+            return self.stream
+        transport.streams.follow(transport.streams.copies, self.stream)
+        self._forked = True
+        return transport.streams.copies
+
+    def carry(self, source: int, source_pitch: int, chunk: Chunk, stream: int) -> None:
+        size, box = self.dtype.itemsize, chunk.box
+        target, pitch = self.transport.address_of(chunk, size), chunk.buffer.pitch * size
+        copy_rows(target, pitch, source, source_pitch, box.rows, box.columns * size, stream)
+
+    def pushes_of(self, chunk: Chunk, piece_vectors: int) -> list[arguments.Push]:
+        """What the GEMM kernel copies in place of `carry`. A row's padding may go along."""
+        staged, size, transport = self.program.staged, self.dtype.itemsize, self.transport
+        assert staged is not None
+        vectors_per_row = -(-chunk.box.columns * size // 16)
+        push = arguments.Push(
+            source=transport.address_of(staged._replace(box=chunk.box), size),
+            target=transport.address_of(chunk, size),
+            flag=transport.flag_of(chunk),
+            pitch=chunk.buffer.pitch * size,
+            vectors_per_row=vectors_per_row,
+            vectors=chunk.box.rows * vectors_per_row,
+            piece_vectors=piece_vectors,
+        )
+        return [push]
+
+    def signal(self, chunks: Sequence[Chunk], stream: int) -> None:
+        flags = [self.transport.flag_of(chunk) for chunk in chunks]
+        # In a graph that has kernels too, a stream write costs a trip to another engine.
+        if len(flags) == 1 and self.capture is not None:
+            self.transport.copy_flag(flags[0], stream)
+        else:
+            raise_flags(flags, stream)
+
+    def send(self, source: torch.Tensor, chunk: Chunk) -> None:
+        self._in_flight.append(source)
+        stream = self.fork()
+        self.carry(source.data_ptr(), source.stride(0) * self.dtype.itemsize, chunk, stream)
+        if batch := self._ended_batches.get(chunk.step):
+            self.signal(batch, stream)
+
+    def enqueue_copies(self, copies: Sequence[Chunk], stream: int) -> None:
+        staged, size = self.program.staged, self.dtype.itemsize
+        assert staged is not None
+        for batch in self.program.batches(copies):
+            for chunk in batch:
+                source = self.transport.address_of(staged._replace(box=chunk.box), size)
+                self.carry(source, staged.buffer.pitch * size, chunk, stream)
+            self.signal(batch, stream)
+
+    def send_copies(self, copies: Sequence[Chunk]) -> None:
+        """They use only the group's addresses, so from the second time on a graph replays them."""
+        if self.capture is not None or not self._sent_before:
+            self._sent_before = True
+            self.enqueue_copies(copies, self.fork())
+            return
+        if self._graph is None:
+            self._graph = self.transport.streams.record(lambda on: self.enqueue_copies(copies, on))
+        self._graph.replay(self.fork())
+
+    def wait(self, chunks: Sequence[Chunk]) -> None:
+        flags = self._waits[tuple(chunks)]
+        if flags.count:
+            Launch(self.kernels.wait, 1, flags, overlaps_launch=False)(self.stream)
+
+    def finish(self, outputs: Sequence[torch.Tensor]) -> None:
+        super().finish(outputs)
+        self.join()
+
+    def join(self) -> None:
+        """The next round overwrites what the copies read."""
+        if self._forked:
+            self.transport.streams.follow(self.stream, self.transport.streams.copies)
+            self._forked = False
+        self._in_flight.clear()
+
+    def release(self) -> None:
+        super().release()
+        if self._graph is not None:
+            self._graph.destroy()
+            self._graph = None

@@ -1,0 +1,303 @@
+"""One configuration of kernels/gemm.cu, and what follows from it. Needs no GPU."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple, get_args
+
+from ...cuda.arguments import ACTIVATIONS, TYPES
+from ...cuda.jit import Recipe
+
+TILE_K = 64  # of 16 bits. A stage of FP8 has as many bytes.
+_SHARED_LIMIT = 232_448
+_BARRIER_BYTES, _BARRIER_BYTES_PER_STAGE = 384, 48
+_PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
+_MAX_STAGES = 16
+_SPARE_REGISTERS = 32
+_SCALE_BLOCK, _SPARSE_BYTES_PER_COLUMN = 128, 72
+
+Role = Literal["local", "gather", "scatter"]
+Form = Literal["dense", "scaled", "block-scaled", "sparse"]
+Grouping = Literal["rows", "depth"]
+
+
+def form_of(dtype: str, blocked: bool, sparse: bool) -> Form:
+    if dtype.startswith("float8"):
+        return "block-scaled" if blocked else "scaled"
+    return "sparse" if sparse else "dense"
+
+
+class Tiling(NamedTuple):
+    """How the product is cut up: the part of a configuration that is chosen for speed."""
+
+    tile_m: int
+    tile_n: int
+    cluster_m: int = 1
+    cluster_n: int = 1
+    splits: int = 1
+    pingpong: bool = False
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster_m * self.cluster_n * self.splits
+
+    def __str__(self) -> str:
+        words = [f"{self.tile_m}x{self.tile_n}"]
+        if self.cluster_m * self.cluster_n > 1:
+            words.append(f"cluster {self.cluster_m}x{self.cluster_n}")
+        if self.splits > 1:
+            words.append(f"split-K {self.splits}")
+        if self.pingpong:
+            words.append("ping-pong")
+        return ", ".join(words)
+
+
+class Variant(NamedTuple):
+    """What the kernel computes: the part of a configuration that the call dictates."""
+
+    dtype: str = "bfloat16"
+    output: str = "bfloat16"
+    role: Role = "local"
+    a_k_major: bool = True
+    b_k_major: bool = True
+    activation: str | None = None
+    keeps_preactivations: bool = False
+    has_bias: bool = False
+    c_type: str | None = None
+    form: Form = "dense"
+    b_dtype: str | None = None  # if it is not `dtype`, as only FP8 allows
+    grouping: Grouping | None = None
+    reports_amax: bool = False
+
+    @property
+    def scaled(self) -> bool:
+        return self.form in ("scaled", "block-scaled")
+
+    @property
+    def tile_k(self) -> int:
+        return 2 * TILE_K if self.scaled else TILE_K
+
+    @property
+    def gated(self) -> bool:
+        return self.activation == "swiglu"
+
+    @property
+    def output_size(self) -> int:
+        return 4 if self.output == "float32" else 2
+
+
+class _SharedPlan(NamedTuple):
+    stages: int
+    box_row_bytes: int
+    slots: int  # for each warp's boxes
+    size: int
+
+
+@dataclass(frozen=True)
+class KernelConfig:
+    tiling: Tiling
+    variant: Variant
+
+    @property
+    def teams(self) -> int:
+        return 2 if self.tiling.pingpong else 1
+
+    @property
+    def consumers(self) -> int:
+        tiling = self.tiling
+        if self.variant.form == "sparse":
+            return min(2, self.output_columns // 64) or 1
+        return 2 if tiling.pingpong or tiling.tile_m == 256 else tiling.tile_m // 64
+
+    @property
+    def threads(self) -> int:
+        return 128 * (self.consumers + 1)
+
+    @property
+    def _column_shares(self) -> int:
+        """With a sparse `b` the warpgroups divide a tile's columns, and otherwise its rows."""
+        return self.consumers if self.variant.form == "sparse" else 1
+
+    @property
+    def strips(self) -> int:
+        return self.tiling.tile_m * self.teams * self._column_shares // (64 * self.consumers)
+
+    @property
+    def accumulators(self) -> int:
+        return self.strips * self.tiling.tile_n // (2 * self._column_shares)
+
+    @property
+    def piece_columns(self) -> int:
+        """Of each FP8 instruction: the whole strip, if its partial sums fit in registers."""
+        whole = self.tiling.tile_n
+        fits = self.accumulators + whole // 2 + _SPARE_REGISTERS <= self._registers[1]
+        return whole if fits or not self.variant.scaled else whole // 2
+
+    @property
+    def _busy_registers(self) -> int:
+        return self.accumulators + self.piece_columns // 2 * self.variant.scaled
+
+    @property
+    def output_columns(self) -> int:
+        return self.tiling.tile_n // 2 if self.variant.gated else self.tiling.tile_n
+
+    @property
+    def _stored_bytes(self) -> int:
+        """In each row that a warp stores, over all its strips."""
+        return self.strips * self.output_columns * self.variant.output_size // self._column_shares
+
+    @property
+    def box_row_bytes(self) -> int:
+        return self._shared_plan.box_row_bytes
+
+    def _box_widths(self) -> list[int]:
+        """In bytes, narrowest first. The wider ones overlap, so a link would carry more."""
+        strip = self._stored_bytes // self.strips
+        narrowest = math.gcd(strip, 128)
+        widest = narrowest if self.variant.role == "scatter" else strip
+        return [width for width in (16, 32, 64, 128) if narrowest <= width <= widest]
+
+    @property
+    def b_bytes(self) -> int:
+        """In each stage."""
+        sparse = self.variant.form == "sparse"
+        return self.tiling.tile_n * (_SPARSE_BYTES_PER_COLUMN if sparse else 2 * TILE_K)
+
+    @property
+    def _columns_per_scale(self) -> int:
+        """So many neighbours always lie in one block, wherever the tile is."""
+        blocked = self.variant.form == "block-scaled"
+        return math.gcd(self.output_columns, _SCALE_BLOCK) if blocked else 1
+
+    @property
+    def b_row_bytes(self) -> int:
+        return 128 if self.variant.b_k_major else math.gcd(self.output_columns * 2, 128)
+
+    @property
+    def holds_tile(self) -> bool:
+        """Whether a finished tile waits in registers, to be stored during the next one."""
+        tiling, variant = self.tiling, self.variant
+        packed = self._stored_bytes // 8
+        return (
+            self.consumers == 2
+            and not (tiling.pingpong or tiling.splits > 1 or variant.role == "scatter")
+            and not (variant.output_size == 4 or variant.keeps_preactivations or variant.c_type)
+            and self._busy_registers + packed + 40 <= self._registers[1]
+        )
+
+    @property
+    def _registers(self) -> tuple[int, int]:
+        """For each producer and each consumer thread."""
+        if self.consumers == 3:
+            return 56, 152
+        if self.variant.role == "scatter":
+            return 120, 192  # the adders keep many loads in flight
+        return (24, 240) if self.accumulators > 192 else (40, 232)
+
+    @cached_property
+    def _shared_plan(self) -> _SharedPlan:
+        """Stages come first, and then wide boxes."""
+        plans = map(self._plan_with_boxes, self._box_widths())
+        return max(plans, key=lambda plan: (plan.stages, plan.box_row_bytes))
+
+    def _plan_with_boxes(self, row_bytes: int) -> _SharedPlan:
+        tiling, warps = self.tiling, 4 * self.consumers
+        form, scales = (
+            self.variant.form,
+            4 * (tiling.tile_m + tiling.tile_n // self._columns_per_scale + 1),
+        )
+        stage = -(-(tiling.tile_m * TILE_K * 2 + self.b_bytes) // 1024) * 1024
+        stage += _BARRIER_BYTES_PER_STAGE + scales * (form == "block-scaled")
+        slot = warps * 16 * row_bytes
+        whole = self.strips * -(-self._stored_bytes // (self.strips * row_bytes))
+        partials = -(-warps // tiling.splits) * (tiling.splits - 1) * self.accumulators * 128
+        fixed = _BARRIER_BYTES + partials + scales * (form == "scaled")
+        room = _SHARED_LIMIT - fixed
+        fewest = whole if self.variant.role == "scatter" else min(whole, 2)
+        stages = min(_MAX_STAGES, (room - fewest * slot) // stage)
+        slots = min(whole, (room - stages * stage) // slot)
+        used = stages * stage + slots * slot + fixed
+        return _SharedPlan(stages, row_bytes, slots, min(_SHARED_LIMIT, -(-used // 1024) * 1024))
+
+    @property
+    def stages(self) -> int:
+        return self._shared_plan.stages
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._shared_plan.size
+
+    @cached_property
+    def is_feasible(self) -> bool:
+        """Whether the tiling fits this variant's boxes, registers and shared memory."""
+        tiling, variant = self.tiling, self.variant
+        spare_registers = 64 if variant.c_type or variant.role == "scatter" else 32
+        return (
+            self.output_columns % (64 if variant.form == "sparse" else 16) == 0
+            and not (variant.grouping and (self.strips > 1 or tiling.pingpong or tiling.splits > 1))
+            and self._busy_registers + _SPARE_REGISTERS <= self._registers[1]
+            and self.output_columns % (8 * tiling.cluster_m) == 0
+            and self.accumulators + spare_registers <= self._registers[1]
+            and (self.consumers < 3 or (self.accumulators <= 96 and variant.role != "scatter"))
+            and self.stages >= 3
+        )
+
+    def recipe(self, traced_spans: int = 0) -> Recipe:
+        tiling, variant = self.tiling, self.variant
+        macros = {
+            "ROLE": f"k{variant.role.title()}",
+            "FORM": get_args(Form).index(variant.form),
+            "GROUPING": (None, *get_args(Grouping)).index(variant.grouping),
+            "REPORTS_AMAX": int(variant.reports_amax),
+            "PIECE_COLUMNS": self.piece_columns,
+            "COLUMNS_PER_SCALE": self._columns_per_scale,
+            "OUTPUT": f"Type({TYPES.index(variant.output)})",
+            "ACTIVATION": f"Activation({ACTIVATIONS.index(variant.activation)})",
+            "KEEPS_PREACTIVATIONS": int(variant.keeps_preactivations),
+            "HAS_BIAS": int(variant.has_bias),
+            "HAS_C": int(variant.c_type is not None),
+            "C_TYPE": f"Type({TYPES.index(variant.c_type or variant.output)})",
+            "TILE_M": tiling.tile_m,
+            "TILE_N": tiling.tile_n,
+            "CLUSTER_M": tiling.cluster_m,
+            "CLUSTER_N": tiling.cluster_n,
+            "SPLITS": tiling.splits,
+            "CONSUMERS": self.consumers,
+            "TEAMS": self.teams,
+            "PRODUCER_REGISTERS": self._registers[0],
+            "CONSUMER_REGISTERS": self._registers[1],
+            "STAGES": self.stages,
+            "HOLDS_TILE": int(self.holds_tile),
+            "SLOTS": self._shared_plan.slots,
+            "SHARED_BYTES": self.shared_bytes,
+            "BOX_ROW_BYTES": self.box_row_bytes,
+            "A_K_MAJOR": int(variant.a_k_major),
+            "B_K_MAJOR": int(variant.b_k_major),
+            "B_ROW_BYTES": self.b_row_bytes,
+            "WGMMA_TEXT": self._wgmma_text(),
+            "WGMMA_ACCUMULATORS(d)": ", ".join(
+                f'"+f"(d({i}))' for i in range(self._wgmma_columns // 2)
+            ),
+        }
+        if traced_spans:
+            macros["TRACED_SPANS"] = traced_spans
+        return Recipe("gemm.cu", tuple(macros.items()), "sm_90a")
+
+    @property
+    def _wgmma_columns(self) -> int:
+        return self.tiling.tile_m if self.variant.form == "sparse" else self.piece_columns
+
+    def _wgmma_text(self) -> str:
+        count, variant = self._wgmma_columns // 2, self.variant
+        sparse, types = variant.form == "sparse", (variant.dtype, variant.b_dtype or variant.dtype)
+        shape = f"m64n{2 * count}k{16 if variant.form == 'dense' else 32}"
+        kinds = ".".join(_PTX_TYPES[name] for name in types)
+        operands = [f"{{{', '.join(f'%{i}' for i in range(count))}}}", f"%{count}", f"%{count + 1}"]
+        operands += [f"%{count + 3}", f"%{count + 4}"] * sparse + ["accumulate", "1", "1"]
+        if not variant.scaled:
+            operands += [str(int(not variant.a_k_major)), str(int(not variant.b_k_major))]
+        return (
+            f'"{{ .reg .pred accumulate; setp.ne.b32 accumulate, %{count + 2}, 0; '
+            f"wgmma.mma_async{'.sp' * sparse}.sync.aligned.{shape}.f32.{kinds} "
+            f'{", ".join(operands)}; }}"'
+        )

@@ -1,0 +1,119 @@
+"""The local GEMM of the `portable` and `cpu` backends: cuBLAS or the CPU's BLAS, through torch."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from ..spec.encoding import SCALE_BLOCK, Encoding
+from ..spec.epilogue import Epilogue
+from ..spec.sparse import expand
+
+
+def multiply(
+    a: torch.Tensor, bs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], epilogue: Epilogue
+) -> None:
+    """Every call names its `out`, which keeps autocast from changing the types."""
+    encoding = epilogue.encoding
+    if encoding.compressed:
+        bs = [expand(blocks, *b.shape) for blocks, b in zip(encoding.compressed, bs, strict=True)]
+    scaled = encoding.a_scale is not None
+    if a.is_cpu and not scaled:  # most CPUs are a hundred times slower in 16 bits
+        a, bs = a.float(), [b.float() for b in bs]
+    direct = epilogue.is_identity and all(scaled or output.dtype == a.dtype for output in outputs)
+    leading = outputs[0].shape[:-1]
+    products = (
+        outputs
+        if direct
+        else [a.new_empty((*leading, b.shape[-1]), dtype=torch.float32) for b in bs]
+    )
+    for index, (b, product) in enumerate(zip(bs, products, strict=True)):
+        form = _product if encoding.offsets is None else _grouped_product
+        form(a, b, product, encoding.of_panels([index]))
+    if not direct:
+        epilogue.apply(products, outputs)
+
+
+def _grouped_product(
+    a: torch.Tensor, b: torch.Tensor, output: torch.Tensor, encoding: Encoding
+) -> None:
+    """Unlike the kernel, this reads the offsets on the host. It bounds them in the same way."""
+    assert encoding.offsets is not None
+    of_rows = b.dim() == 3
+    extent = a.shape[0 if of_rows else 1]
+    ends = [min(end, extent) for end in itertools.accumulate([0, *encoding.offsets.tolist()], max)]
+    for group, part in enumerate(itertools.starmap(slice, itertools.pairwise(ends))):
+        if not of_rows:
+            _product(a[:, part], b[part], output[group], encoding)
+        elif part.stop > part.start:
+            scales = tuple(scale[group] for scale in encoding.b_scales)
+            own = encoding.within(part, slice(None))._replace(b_scales=scales)
+            _product(a[part], b[group], output[part], own)
+    if of_rows:
+        output[ends[-1] :].zero_()
+
+
+def _product(a: torch.Tensor, b: torch.Tensor, output: torch.Tensor, encoding: Encoding) -> None:
+    if a.shape[-1] == 0:
+        output.zero_()
+    elif encoding.a_scale is not None:
+        _scaled_product(
+            a, b, output, encoding.a_scale, *encoding.b_scales, blocked=encoding.blocked
+        )
+    else:
+        _plain_product(a, b, output)
+
+
+def _plain_product(a: torch.Tensor, b: torch.Tensor, output: torch.Tensor) -> None:
+    function = torch.bmm if output.dim() == 3 else torch.mm
+    if output.dtype == a.dtype:
+        function(a, b, out=output)
+    else:
+        function(a, b, out_dtype=output.dtype, out=output)
+
+
+def _scaled_product(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    output: torch.Tensor,
+    a_scale: torch.Tensor,
+    b_scale: torch.Tensor,
+    *,
+    blocked: bool,
+) -> None:
+    if not blocked and _cublas_takes_fp8(a, b, output):
+        if a_scale.stride(0) == b_scale.stride(1) == 0:
+            a_scale, b_scale = a_scale[0, 0], b_scale[0, 0]
+        torch._scaled_mm(a, b, _dense(a_scale), _dense(b_scale), out_dtype=output.dtype, out=output)
+        return
+    product = a.new_empty(output.shape, dtype=torch.float32)
+    if blocked:
+        (depth, width), block = b.shape[-2:], SCALE_BLOCK
+        a_scale = a_scale.repeat_interleave(block, -1)[..., :depth]
+        b_scale = b_scale.repeat_interleave(block, -2).repeat_interleave(block, -1)
+        _plain_product(a.float() * a_scale, b.float() * b_scale[..., :depth, :width], product)
+    else:
+        wide = torch.float32 if a.is_cpu else torch.float16  # which holds every FP8 value
+        _plain_product(a.to(wide), b.to(wide), product)
+        product.mul_(a_scale).mul_(b_scale)
+    output.copy_(product)
+
+
+def _dense(scale: torch.Tensor) -> torch.Tensor:
+    if scale.is_contiguous() and scale.data_ptr() % 16 == 0 and all(scale.stride()):
+        return scale
+    return scale.new_empty(scale.shape).copy_(scale)
+
+
+def _cublas_takes_fp8(a: torch.Tensor, b: torch.Tensor, output: torch.Tensor) -> bool:
+    if a.is_cpu or output.dim() != 2 or torch.cuda.get_device_capability(a.device) < (8, 9):
+        return False
+    addresses = (tensor.data_ptr() for tensor in (a, b, output))
+    return (
+        b.dtype == torch.float8_e4m3fn
+        and output.dtype == torch.bfloat16
+        and output.is_contiguous()
+        and a.stride(1) == b.stride(0) == 1
+        and min(a.stride(0), b.stride(1)) >= a.shape[1]
+        and all(n % 16 == 0 for n in (*b.shape, a.stride(0), b.stride(1), *addresses))
+    )

@@ -1,0 +1,1 @@
+"""Groups, and how their calls are planned, bound and executed."""

@@ -1,0 +1,223 @@
+"""A group of ranks, and how one is set up."""
+
+import atexit
+import contextlib
+import functools
+import math
+import sys
+from typing import TYPE_CHECKING, Self
+
+import torch
+
+from .. import launch
+from ..comm import shutdown as leaving
+from ..comm.agreement import Agreement
+from ..comm.failure import Cause
+from ..comm.link_check import check_link
+from ..comm.topology import Site, Topology, own_site
+from ..errors import DistGemmError, PeerTimeout
+from ..schedules.program import split
+from .planner import CPU_LINK, Plan
+from .runtime import Runtime
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+    from torch.distributed import ProcessGroup
+    from torch.distributed.device_mesh import DeviceMesh
+
+BACKENDS = ("hopper", "portable", "cpu")
+
+
+class Group:
+    """The ranks that share a matrix multiplication. `distgemm.init` makes one."""
+
+    def __init__(self, runtime: Runtime, *, shares_gpus: bool = False) -> None:
+        self.rank: int = runtime.transport.rank
+        self.size: int = runtime.transport.size
+        self.device: torch.device = runtime.transport.device
+        self._open_runtime: Runtime | None = runtime
+        self._last_plan: Plan | None = None
+        self._shares_gpus = shares_gpus
+        atexit.register(self._close_at_exit)
+        if self.size > 1:
+            leaving.in_use.add(runtime.transport)
+            leaving.drain_on_sigterm()
+
+    @property
+    def runtime(self) -> Runtime:
+        if self._open_runtime is None:
+            raise DistGemmError("the group is closed")
+        return self._open_runtime
+
+    @property
+    def last_plan(self) -> Plan | None:
+        """What the latest operation ran, and why."""
+        return self._open_runtime.last_plan if self._open_runtime else self._last_plan
+
+    @functools.cached_property
+    def mesh(self) -> "DeviceMesh":
+        """A torch DeviceMesh of these ranks. All ranks must ask for it the first time."""
+        from ..launch.mesh import device_mesh
+
+        agreement = self.runtime.agreement
+        return device_mesh(
+            agreement.world, self.device.type, agreement.timeout, shared_gpu=self._shares_gpus
+        )
+
+    def split(self, extent: int) -> list[int]:
+        """Per-rank sizes by DTensor's rule: 5 over 4 ranks is [2, 2, 1, 0]."""
+        if extent < 0:
+            raise ValueError(f"cannot split a negative extent, {extent}")
+        return list(split(extent, self.size))
+
+    def shard(self, tensor: torch.Tensor, dim: int = 0) -> torch.Tensor:
+        """This rank's part of a full tensor, as a view."""
+        sizes = self.split(tensor.shape[dim])
+        return tensor.narrow(dim, sum(sizes[: self.rank]), sizes[self.rank])
+
+    def synchronize(self) -> None:
+        """Waits for this rank's work, and raises if any of it failed."""
+        self.runtime.transport.drain()
+        self.runtime.agreement.raise_if_failed()
+
+    def close(self) -> None:
+        """Waits for this rank's work but for no other rank. Raises a failure not yet reported."""
+        runtime, self._open_runtime = self._open_runtime, None
+        if runtime is None:
+            return
+        atexit.unregister(self._close_at_exit)
+        self._last_plan = runtime.last_plan
+        try:
+            runtime.close()
+        finally:
+            leaving.in_use.discard(runtime.transport)
+        if not runtime.agreement.failure_reported:
+            runtime.agreement.raise_if_failed()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: object
+    ) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self._abandon()
+
+    def _abandon(self) -> None:
+        """Releases the other ranks, and this rank's own kernels if they wait for them."""
+        if self._open_runtime is not None:
+            self._open_runtime.agreement.poison(Cause.RAISED, self.rank)
+            with contextlib.suppress(DistGemmError):
+                self.close()
+
+    def _close_at_exit(self) -> None:
+        if hasattr(sys, "last_value"):  # an uncaught exception is ending the process
+            leaving.poison_all(Cause.RAISED)
+            self._abandon()
+        else:
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"Group(rank={self.rank}, size={self.size}, device={self.device})"
+
+
+def init(
+    *,
+    timeout: float = 300,
+    device: str | torch.device | None = None,
+    backend: str | None = None,
+    comm: "Intracomm | None" = None,
+    process_group: "ProcessGroup | None" = None,
+) -> Group:
+    """Joins the ranks that the launcher started, or those of `comm` or `process_group`.
+
+    A rank takes the GPU of its index on the host unless `device` says otherwise, and makes it
+    torch's current one. Every wait for another rank ends after `timeout` seconds. `backend` insists
+    on "hopper", "portable" or "cpu".
+    """
+    if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        raise ValueError(f"timeout must be a positive, finite number of seconds, not {timeout!r}")
+    with contextlib.ExitStack() as undo:
+        try:
+            world = launch.connect(comm=comm, process_group=process_group, timeout=timeout)
+            undo.callback(world.close)
+            chosen, topology = _survey(world, device, backend, timeout)
+            agreement = Agreement(world, timeout, one_host=topology.one_host)
+            undo.callback(agreement.poison, Cause.RAISED, world.rank)
+            runtime = _connect(agreement, topology, chosen, backend)
+        except launch.RanksAbsent as absence:
+            raise PeerTimeout(f"init: {absence}") from None
+        except launch.LaunchError as error:
+            raise DistGemmError(f"init: {error}") from error
+        undo.pop_all()
+    return Group(runtime, shares_gpus=topology.shares_gpus)
+
+
+def _survey(
+    world: launch.World, device: str | torch.device | None, backend: str | None, timeout: float
+) -> tuple[torch.device, Topology]:
+    """A rank with bad arguments still takes part, so that all of them raise."""
+    try:
+        chosen = _choose_device(device, backend, world.local_rank)
+    except ValueError as error:
+        with contextlib.suppress(DistGemmError):
+            Topology.discover(world, Site("", None, problem=str(error)), timeout)
+        raise
+    return chosen, Topology.discover(world, own_site(chosen, backend), timeout)
+
+
+def _choose_device(
+    device: str | torch.device | None, backend: str | None, local_rank: int
+) -> torch.device:
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+    if device is None:
+        device = "cuda" if backend != "cpu" and (backend or torch.cuda.is_available()) else "cpu"
+    try:
+        chosen = torch.device(device)
+    except (RuntimeError, TypeError):
+        raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}") from None
+    if chosen.type not in ("cpu", "cuda") or (
+        backend and (backend == "cpu") != (chosen.type == "cpu")
+    ):
+        raise ValueError(
+            f"device {device!r} does not suit "
+            + (f"backend {backend!r}" if backend else "any backend")
+        )
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if (chosen.index or 0) >= count:
+        wanted = f"backend {backend!r}" if backend and not count else f"device {device!r}"
+        raise ValueError(f"{wanted} needs a CUDA GPU that is not there: torch sees {count}")
+    index = (
+        chosen.index
+        if chosen.index is not None
+        else torch.cuda.current_device() or local_rank % count
+    )
+    if backend == "hopper" and torch.cuda.get_device_capability(index) != (9, 0):
+        raise ValueError(f"backend 'hopper' cannot run on {torch.cuda.get_device_name(index)}")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _connect(
+    agreement: Agreement, topology: Topology, device: torch.device, backend: str | None
+) -> Runtime:
+    if device.type == "cpu":
+        from ..comm.host import HostTransport
+
+        host = HostTransport(agreement)
+        try:
+            check_link(host)
+        except BaseException:
+            host.close()
+            raise
+        return Runtime(host, CPU_LINK, "cpu", named=True)
+    from .connect import connect_gpus
+
+    transport, link, remark = connect_gpus(agreement, topology, device)
+    best = "hopper" if topology.all_hopper else "portable"
+    return Runtime(transport, link, backend or best, named=backend is not None, remark=remark)

@@ -1,0 +1,67 @@
+"""Runs a program of `slabs`, around a caller who turns each slab's rows into partial results."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ..comm.transport import Round
+from ..schedules.program import Box, Product, Sum
+from ..spec.epilogue import IDENTITY
+
+# Takes a slab's rows and their place among those of all slabs, and returns a row for each.
+RowWise = Callable[[torch.Tensor, slice], torch.Tensor]
+
+
+class Pipeline:
+    """Call `run`, then `finish`. What is enqueued between them overlaps the last transfers.
+
+    With nothing to exchange there is no `round`.
+    """
+
+    def __init__(self, round: Round | None, slabs: Sequence[Sequence[Box]], call: int) -> None:
+        self._round, self._slabs, self._call = round, slabs, call
+
+    def run(self, shard: torch.Tensor, function: RowWise) -> torch.Tensor:
+        """Returns all ranks' rows, slab after slab. They are valid until `finish`."""
+        if (round := self._round) is None:
+            self._whole_result = function(shard, slice(0, len(shard)))
+            return shard
+        program = round.program
+        assert program.staged is not None
+        round.begin(self._call, shard)
+        # Before anything that may load a kernel, which blocks the host while another one spins.
+        if program.copies:
+            round.send_copies(program.copies)
+
+        by_rank = round.layers(program.staged.buffer)[0]
+        by_slab = torch.empty_like(by_rank) if len(self._slabs) > 1 else by_rank
+        products = [action for action in program.actions if isinstance(action, Product)]
+        place = slice(0, 0)
+        for boxes in self._slabs:
+            place = slice(place.stop, place.stop + sum(box.rows for box in boxes))
+            own = [product for product in products if product.box in boxes]
+            round.wait(own[0].reads)
+            if by_slab is not by_rank:
+                torch.cat([by_rank[box.top : box.bottom] for box in boxes], out=by_slab[place])
+            parts = torch.split(function(by_slab[place], place), [box.rows for box in boxes])
+            for _, _, (chunk,) in own:
+                if chunk.travels:
+                    round.send(parts[chunk.rank], chunk)
+                else:
+                    round.view(chunk).copy_(parts[chunk.rank])
+        return by_slab
+
+    def finish(self, dependents: Sequence[torch.Tensor] = ()) -> torch.Tensor:
+        """This rank's rows of the sum. If the round failed, they and those matrices are NaN."""
+        if (round := self._round) is None:
+            return self._whole_result
+        program = round.program
+        block = program.problem.block(program.rank)
+        shape = block.rows, block.columns
+        result = torch.empty(shape, dtype=round.dtype, device=round.transport.device)
+        for action in program.actions:
+            if isinstance(action, Sum):
+                round.wait(action.reads)
+                round.add(action.reads[0].buffer, result[action.box.slices(block)], IDENTITY)
+        round.finish([result, *dependents])
+        return result

@@ -1,0 +1,1 @@
+"""What describes a call, with no tensors in it."""

@@ -1,0 +1,65 @@
+"""What a distributed operation is measured against, on the same group and link."""
+
+import functools
+
+import torch
+from cuda.bindings import driver as cu
+
+from ...comm.device import DeviceRound
+from ...comm.mapped import MappedRound
+from ...comm.transport import Round
+from ...cuda.driver import check
+from ...cuda.streams import Streams
+from ...runtime.stepwise import Stepwise
+from ...schedules.program import Buffer, Product, Sum
+from ...spec.epilogue import Epilogue
+from ...spec.work import Multiply, Work
+from .rigs import RigRound
+
+_second_stream = functools.cache(Streams.new_stream)
+
+
+class WithTorchSums(Stepwise):
+    """A baseline on a GPU: none of the arithmetic is ours."""
+
+    def add_layers(self, buffer: Buffer, output: torch.Tensor, epilogue: Epilogue) -> None:
+        layers = self.round.layers(buffer)
+        if not epilogue.is_identity:
+            epilogue.apply([layers.sum(0, dtype=torch.float32)], [output])
+        elif len(layers) == 1:
+            output.copy_(layers[0])
+        else:
+            torch.sum(layers, 0, out=output)
+
+
+class TwoStreams(WithTorchSums):
+    """A cuBLAS call for each shard, on two streams in turn, as async-TP and TransformerEngine do.
+
+    Its streams wait for flags by themselves: a waiting kernel would keep an SM from cuBLAS.
+    """
+
+    round: DeviceRound
+
+    def __init__(self, round: Round, multiply: Multiply) -> None:
+        super().__init__(round, multiply)
+        self._second = _second_stream(self.round.transport.streams)
+
+    def run_actions(self, actions: list[Product | Sum], work: Work) -> None:
+        round, streams = self.round, self.round.transport.streams
+        main = round.stream
+        streams.follow(self._second, main)
+        for index, action in enumerate(actions):
+            if isinstance(action, Sum):
+                streams.follow(main, self._second)
+            round.stream = self._second if isinstance(action, Product) and index % 2 else main
+            if isinstance(round, MappedRound) and not isinstance(round, RigRound):
+                for chunk in action.reads:
+                    if chunk.travels:
+                        flag = round.transport.flag_of(chunk)
+                        check(cu.cuStreamWaitValue32(round.stream, flag, 1, 0))
+            else:
+                round.wait(action.reads)
+            with streams.using(round.stream):
+                self.run(action, work)
+        round.stream = main
+        streams.follow(main, self._second)

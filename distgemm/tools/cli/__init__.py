@@ -1,0 +1,63 @@
+"""The `distgemm` command. Commands import torch only when they run, so that it starts at once."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from ...errors import DistGemmError
+from ...launch import LaunchError
+from ..version import own_version
+from .bench import bench
+from .compare import compare
+from .compile import compile_kernels
+from .doctor import doctor
+from .explain import explain
+from .run import run
+from .serve import serve
+from .study import study
+from .tune import tune
+
+app = typer.Typer(
+    help="Tensor-parallel GEMM that overlaps communication with computation.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+# Everything after the script's name belongs to the script.
+app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command()(bench)
+app.command()(doctor)
+app.command()(explain)
+app.command()(tune)
+app.command("compile")(compile_kernels)
+app.command()(study)
+app.command()(compare)
+app.command()(serve)
+
+
+def _print_version(requested: bool) -> None:
+    if requested:
+        typer.echo(f"distgemm {own_version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Declares the options that come before a command."""
+
+
+def main() -> None:
+    """Run the command line. A user's mistake ends it with one line and status 2."""
+    try:
+        app(prog_name="distgemm")
+    except (ValueError, LaunchError, DistGemmError) as error:
+        # One write, so that the lines of several ranks do not mix.
+        sys.stderr.write(f"distgemm: error: {' '.join(str(error).split())}\n")
+        sys.exit(2)

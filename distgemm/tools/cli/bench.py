@@ -1,0 +1,119 @@
+"""`distgemm bench`."""
+
+import functools
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...launch import launched_size
+from ...launch.gpus import visible_gpus
+from ...launch.start import start_ranks
+from ..bench.case import COLLECTIVES, Size
+from . import cases as flags
+
+
+def _default_size(op: str, ranks: int, whole_gpus: bool) -> Size:
+    """A Llama-3-70B MLP's share for each rank, scaled down where there is no whole GPU for it."""
+    shrink = 1 if whole_gpus else 8
+    tokens, hidden, share = 8192 // shrink, 8192 // shrink, 3584 // shrink
+    if op in ("gemm", "all_gather_gemm"):
+        return tokens, 2 * share * (ranks if op != "gemm" else 1), hidden
+    return (tokens, share * ranks, hidden) if op == "mlp" else (tokens, hidden, share * ranks)
+
+
+def bench(
+    op: Annotated[
+        str | None,
+        typer.Option(help=f"gemm, {', '.join(COLLECTIVES)} or mlp. By default, all but mlp."),
+    ] = None,
+    m: flags.M = None,
+    n: flags.N = None,
+    k: flags.K = None,
+    batches: flags.Batches = 1,
+    shape: flags.Shapes = None,
+    suite: flags.Suite = None,
+    dtype: flags.Dtype = "bf16",
+    scaling: flags.Scaling = None,
+    sparse: flags.Sparse = False,
+    groups: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="Weights that share the M rows; once, or once for each shape."),
+    ] = None,
+    skew: Annotated[bool, typer.Option("--skew", help="Uneven groups, some empty.")] = False,
+    layout: flags.Layout = "nt",
+    alpha: Annotated[float, typer.Option(help="Scales the product.")] = 1.0,
+    beta: Annotated[float, typer.Option(help="Adds this much of a matrix c.")] = 0.0,
+    bias: flags.Bias = False,
+    activation: flags.Activation = None,
+    schedule: flags.Schedule = "auto",
+    backend: flags.Backend = None,
+    ranks: Annotated[int | None, typer.Option(min=1, help="By default, one for each GPU.")] = None,
+    rig: flags.Rig = None,
+    iterations: flags.Iterations = None,
+    warmup_iterations: flags.WarmupIterations = None,
+    rounds: flags.Rounds = 5,
+    json: Annotated[
+        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Save the results.")
+    ] = None,
+    trace: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", dir_okay=False, help="Save one call's timeline for Perfetto."),
+    ] = None,
+) -> None:
+    """Time an operation beside its baselines, and check every element. All shapes are global."""
+    flags.check_rig_and_backend(rig, backend)
+    for flag, path in [("--json", json), ("--trace", trace)]:
+        if path is not None and not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError(f"{flag}: cannot write {path}")
+    if groups and op is None:
+        op = "gemm"
+    simulated, launched = rig in ("paced", "scaled"), launched_size()
+    gpus = 0 if backend == "cpu" else len(visible_gpus())
+    if simulated and (launched or 1) > 1:
+        raise ValueError(f"--rig {rig} is one process, so start it without a launcher")
+    if launched is not None and not simulated and ranks not in (None, launched):
+        raise ValueError(f"--ranks is {ranks}, but the launcher started {launched}")
+    if simulated:
+        count = ranks or 8
+    else:
+        count = ranks or launched or (1 if op == "gemm" else 2 if rig or not gpus else gpus)
+    if count == 1 and (rig or op in (*COLLECTIVES, "mlp")):
+        raise ValueError(f"{f'--rig {rig}' if rig else f'--op {op}'} needs --ranks 2 or more")
+
+    possible = ["gemm"] if count == 1 else ["all_gather_gemm"] if rig == "paced" else [*COLLECTIVES]
+    # Another host's GPUs cannot be counted from here, so a launcher's ranks are taken to have one.
+    whole_gpus = gpus > 0 and (simulated or gpus >= count or gpus > 1)
+    cases = flags.read_cases(
+        [op] if op else flags.ops_with(schedule, possible),
+        (m, n, k),
+        shape,
+        suite,
+        functools.partial(_default_size, ranks=count, whole_gpus=whole_gpus),
+        ranks=count,
+        batches=batches,
+        dtype=dtype,
+        scaling=scaling,
+        sparse=sparse,
+        schedule=schedule,
+        layout=layout,
+        alpha=alpha,
+        beta=beta,
+        bias=bias,
+        activation=activation,
+    )
+    cases = flags.in_groups(cases, groups or [], skew)
+    flags.check_rig(rig, cases, gpus)
+    if trace is not None and (len(cases) > 1 or cases[0].op not in COLLECTIVES):
+        raise ValueError(f"--trace needs one shape and one --op of {', '.join(COLLECTIVES)}")
+    if launched is None and count > 1 and not simulated:
+        raise typer.Exit(start_ranks(count, ["-m", "distgemm", *sys.argv[1:]], use_gpus=gpus > 0))
+
+    from ..bench import job
+    from ..bench.timing import Effort
+
+    effort = Effort(iterations, warmup_iterations, rounds)
+    if not job.run(cases, effort, rig, backend, json, trace):
+        raise typer.Exit(1)

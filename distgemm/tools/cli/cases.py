@@ -1,0 +1,121 @@
+"""The flags that describe GEMMs and how to time them, shared by the commands that take them."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from ...schedules import SCHEDULES
+from ..bench.case import (
+    COLLECTIVES,
+    CUTLASS_SCHEDULES,
+    RIGS,
+    Case,
+    Size,
+    parse_dtype,
+    parse_shape,
+    scaling_for,
+)
+from ..bench.suites import SUITES, shapes_in
+
+M = Annotated[int | None, typer.Option("--m", help="Rows of the result.")]
+N = Annotated[int | None, typer.Option("--n", help="Columns of the result.")]
+K = Annotated[int | None, typer.Option("--k", help="The inner dimension.")]
+Batches = Annotated[int, typer.Option("--l", help="Batches.")]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="MxNxK", help="Instead of --m --n --k; may be repeated."),
+]
+Suite = Annotated[str | None, typer.Option(help=f"A set of shapes: {', '.join(SUITES)}.")]
+Dtype = Annotated[str, typer.Option(help="bf16, fp16, fp32, e4m3 (or fp8) or e5m2.")]
+Scaling = Annotated[str | None, typer.Option(help="Of FP8: tensor (the default), row or block.")]
+Sparse = Annotated[bool, typer.Option("--sparse", help="With a 2:4 sparse weight.")]
+Layout = Annotated[str, typer.Option(help="nt is x @ W.T, nn is g @ W, tn is g.T @ x; or tt.")]
+Bias = Annotated[bool, typer.Option("--bias", help="Add a bias.")]
+Activation = Annotated[str | None, typer.Option(help="relu, gelu, silu or swiglu.")]
+Schedule = Annotated[str, typer.Option(help="auto, a schedule's name, or CUTLASS's name for it.")]
+Backend = Annotated[str | None, typer.Option(help="hopper, portable or cpu.")]
+Rig = Annotated[str | None, typer.Option(help=f"Use one GPU: {', '.join(RIGS)}.")]
+Iterations = Annotated[int | None, typer.Option(min=1, help="Timed calls a round.")]
+WarmupIterations = Annotated[
+    int | None, typer.Option(min=0, help="Untimed calls before each round.")
+]
+Rounds = Annotated[int, typer.Option(min=1, max=100, help="The median round is reported.")]
+
+
+def read_cases(
+    ops: Sequence[str],
+    sizes: tuple[int | None, int | None, int | None],
+    shapes: Sequence[str] | None,
+    suite: str | None,
+    default: Callable[[str], Size] | None,
+    **fields: Any,
+) -> list[Case]:
+    """A case for each operation and shape. `default` gives an operation's missing sizes.
+
+    FP8 is for the commands that pass a `scaling`.
+    """
+    some_size = any(size is not None for size in sizes)
+    if some_size + bool(shapes) + (suite is not None) > 1:
+        raise ValueError("give only one of --m/--n/--k, --shape and --suite")
+    fields["dtype"] = parse_dtype(fields["dtype"], fp8="scaling" in fields)
+    fields["scaling"] = scaling_for(fields["dtype"], fields.get("scaling"))
+    if (name := fields.get("schedule")) in CUTLASS_SCHEDULES:
+        op, fields["schedule"], fields["columns"] = CUTLASS_SCHEDULES[name]
+        if op not in ops:
+            raise ValueError(f"--schedule {name} belongs to --op {op}")
+    cases = []
+    for op in ops:
+        template = Case(op, *[2 * fields.get("ranks", 1)] * 3, **fields)
+        if suite is not None:
+            found = shapes_in(suite, op)
+        elif shapes:
+            found = [parse_shape(shape) for shape in shapes]
+        elif default is None and None in sizes:
+            raise ValueError("give --shape, --suite, or all of --m, --n and --k")
+        else:
+            defaults = default(op) if default else (0, 0, 0)
+            m, n, k = (d if size is None else size for size, d in zip(sizes, defaults, strict=True))
+            found = [(m, n, k)]
+        cases += [dataclasses.replace(template, m=m, n=n, k=k) for m, n, k in found]
+    if not cases:
+        raise ValueError(f"--suite {suite} has no shape for {' or '.join(ops)}")
+    return cases
+
+
+def in_groups(cases: Sequence[Case], counts: Sequence[int], skew: bool) -> list[Case]:
+    """`counts` is empty, or has one entry for all the cases, or one for each."""
+    if len(counts) not in (0, 1, len(cases)):
+        raise ValueError(f"give --groups once, or once for each of the {len(cases)} shapes")
+    pairs = zip(cases, itertools.cycle(counts or [0]))
+    return [dataclasses.replace(case, groups=count, skew=skew) for case, count in pairs]
+
+
+def ops_with(schedule: str, ops: Sequence[str]) -> list[str]:
+    """Those of the operations that have the schedule; all of them if none does."""
+    if schedule in CUTLASS_SCHEDULES:
+        return [CUTLASS_SCHEDULES[schedule][0]]
+    return [
+        op for op in ops if op in COLLECTIVES and schedule in SCHEDULES[COLLECTIVES[op]]
+    ] or list(ops)
+
+
+def check_rig_and_backend(rig: str | None, backend: str | None) -> None:
+    if rig not in (None, *RIGS):
+        raise ValueError(f"--rig must be one of {', '.join(RIGS)}, not {rig!r}")
+    if backend not in (None, "hopper", "portable", "cpu"):
+        raise ValueError(f"--backend must be hopper, portable or cpu, not {backend!r}")
+
+
+def check_rig(rig: str | None, cases: Sequence[Case], gpus: int) -> None:
+    if rig is not None and not gpus:
+        raise ValueError(f"--rig {rig} needs a CUDA GPU")
+    for case in cases if rig in ("paced", "scaled") else ():
+        if case.op != "all_gather_gemm" and (rig == "paced" or case.op == "gemm"):
+            raise ValueError(f"--rig {rig} cannot show --op {case.op}")
+        if (case.n if case.columns else case.rows) % case.ranks:
+            raise ValueError(
+                f"a rig's ranks are all alike, so --ranks must divide {'MN'[case.columns]}"
+            )

@@ -1,0 +1,102 @@
+"""`distgemm compile`."""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from ...cuda.arguments import ACTIVATIONS
+from ...cuda.jit import cache_directory
+from ...gemms.hopper.config import Grouping, Variant
+from ..bench.case import LAYOUTS, Case, check_choice, parse_dtype, scaling_for
+from . import cases as flags
+from .dtypes import ReduceDtype, parse_wider_dtype
+
+
+def _in_layout(call: Variant, case: Case, layout: str) -> Variant:
+    grouping: Grouping | None = "rows" if case.groups else None
+    if grouping and layout == "tn" and case.form == "dense":  # the weights' gradient
+        if call.gated:
+            raise ValueError("--groups with --layout tn does not go with swiglu")
+        grouping = "depth"
+    else:
+        dataclasses.replace(case, layout=layout)  # which refuses one that the form lacks
+    a_k_major, b_k_major = LAYOUTS[layout]
+    return call._replace(a_k_major=a_k_major, b_k_major=b_k_major, grouping=grouping)
+
+
+def compile_kernels(
+    dtype: Annotated[str, typer.Option(help="bf16, fp16, e4m3 (or fp8) or e5m2.")] = "bf16",
+    scaling: flags.Scaling = None,
+    sparse: flags.Sparse = False,
+    groups: Annotated[
+        int | None, typer.Option(min=1, help="For grouped_gemm; its kernels serve any count.")
+    ] = None,
+    layouts: Annotated[
+        list[str] | None,
+        typer.Option("--layout", help="nt (x @ W.T, the default), nn, tn or tt; may be repeated."),
+    ] = None,
+    bias: flags.Bias = False,
+    activation: flags.Activation = None,
+    out_dtype: Annotated[str | None, typer.Option(help="The result's, if not --dtype.")] = None,
+    accumulate: Annotated[
+        bool, typer.Option("--accumulate", help="Add a matrix c; it and the result are fp32.")
+    ] = False,
+    amax: Annotated[bool, typer.Option("--amax", help="For calls that pass amax.")] = False,
+    reduce_dtype: ReduceDtype = None,
+    training: Annotated[
+        bool, typer.Option("--training", help="Also what dg.nn's layers use, and their backward.")
+    ] = False,
+) -> None:
+    """Fill the kernel cache for calls of one kind and any shape. Needs no GPU."""
+    dtype = parse_dtype(dtype, fp8=True)
+    if dtype == "float32":
+        raise ValueError("--dtype fp32 runs on cuBLAS, so it has no GEMM kernels to compile")
+    scaling = scaling_for(dtype, scaling)
+    case = Case("gemm", 2, 2, 2, dtype=dtype, scaling=scaling, sparse=sparse, groups=groups or 0)
+    usual = case.result_dtype
+    output = parse_wider_dtype("--out-dtype", out_dtype or ("fp32" if accumulate else None), usual)
+    sent_type = parse_wider_dtype("--reduce-dtype", reduce_dtype, usual)
+    if accumulate and (output != "float32" or activation == "swiglu"):
+        raise ValueError("--accumulate needs an fp32 result, and does not go with swiglu")
+    if training and not case.is_plain:
+        raise ValueError("--training does not go with FP8, --sparse or --groups")
+    if groups and (bias or accumulate or reduce_dtype):
+        raise ValueError("--groups does not go with --bias, --accumulate or --reduce-dtype")
+    check_choice("--activation", activation, ACTIVATIONS)
+    call = Variant(
+        dtype,
+        output,
+        activation=activation,
+        has_bias=bias,
+        c_type="float32" if accumulate else None,
+        form=case.form,
+        b_dtype=None if case.weight_dtype == dtype else case.weight_dtype,
+        reports_amax=amax,
+    )
+    calls = [_in_layout(call, case, layout) for layout in layouts or ["nt"]]
+
+    from rich.console import Console
+    from rich.progress import track
+
+    from ...gemms.hopper import precompile
+
+    variants = {each for call in calls for each in precompile.variants_for_calls(call, sent_type)}
+    recipes = precompile.recipes_for(variants)
+    if training:
+        recipes = list(dict.fromkeys(recipes + precompile.recipes_for_training(dtype, bias=bias)))
+    console = Console(stderr=True)
+    added = sum(
+        track(
+            precompile.fill_cache(recipes),
+            "Compiling",
+            total=len(recipes),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+        )
+    )
+    typer.echo(
+        f"{len(recipes)} kernels are in {cache_directory() / 'kernels'}: "
+        f"{added} compiled, {len(recipes) - added} already there"
+    )

@@ -1,0 +1,161 @@
+"""Sets out the planner's choice for a call: its rivals, the ranks' shares, and the traffic."""
+
+import collections
+from collections.abc import Iterator, Sequence
+
+from ..gemms.hopper.config import Variant
+from ..runtime import planner
+from ..runtime.planner import Option, Setting, Task
+from ..schedules import SCHEDULES, build_programs
+from ..schedules.program import Chunk, split
+from .bench.case import Case
+
+Row = dict[str, str]
+
+_MOST_LISTED = 8
+_WHY_LEFT_OUT = {
+    "ring": "it rounds at every hop, unless --reduce-dtype is fp32",
+    "one-shot": "it would hold the whole result once for each rank, which is too much memory",
+}
+
+
+def task_of(case: Case, sent_type: str) -> Task:
+    """What the ranks agree on for such a call."""
+    m, n, k = case.local()
+    variant = Variant(case.dtype, case.result_dtype, form=case.form)
+    if case.collective == "gather":
+        return Task(case.problem(), (m if case.columns else n,), variant, case.columns)
+    return Task(case.problem(), (k,), variant._replace(output=sent_type))
+
+
+def in_binary_units(size: int) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >> power:
+            return f"{size / (1 << power):.4g} {unit}"
+    return f"{size} B"
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    """Ascending numbers, with the middle of an even run left out."""
+    if len(numbers) > 4 and list(numbers) == list(
+        range(numbers[0], numbers[-1] + 1, numbers[1] - numbers[0])
+    ):
+        return f"{numbers[0]}, {numbers[1]}, ..., {numbers[-1]}"
+    if len(numbers) > _MOST_LISTED:
+        return f"{', '.join(map(str, numbers[:3]))}, ..., {numbers[-1]}"
+    return ", ".join(map(str, numbers))
+
+
+class Explanation:
+    def __init__(self, case: Case, sent_type: str, setting: Setting) -> None:
+        self._case, self._setting = case, setting
+        self._task = task = task_of(case, sent_type)
+        self.plan = planner.plan(task, setting, case.schedule)
+        self._programs = build_programs(task.problem, self.plan.schedule, self.plan.chunking)
+        # The planner compares schedules on rounded sizes, so its rivals are timed on those too.
+        self._compared = planner.similar(task)
+
+    @property
+    def shared_bytes(self) -> int:
+        """Of buffers, on each rank."""
+        return max(program.elements for program in self._programs) * self._task.element_size
+
+    def left_out(self) -> dict[str, str]:
+        """The schedules that `auto` does not consider, and why."""
+        eligible = planner.eligible(self._compared)
+        names = SCHEDULES[self._task.problem.collective]
+        return {name: _WHY_LEFT_OUT[name] for name in names if name not in eligible}
+
+    def _best_options(self) -> Iterator[Option]:
+        for name in SCHEDULES[self._task.problem.collective]:
+            found = list(planner.options_for(self._compared, self._setting, name, must_fuse=False))
+            for fused in (False, True):
+                if alike := [option for option in found if (option.kernel is not None) == fused]:
+                    yield min(alike, key=planner.merit)
+
+    def alternatives(self) -> list[Row]:
+        """The best of each schedule and way of launching, fastest first."""
+        plan, left_out = self.plan, self.left_out()
+        return [
+            {
+                "schedule": schedule,
+                "predicted": f"{seconds * 1e6:.1f} us",
+                "launches": f"one, with tiles of {kernel}" if kernel else "one for each region",
+                "chunks": str(chunking),
+                "verdict": "chosen"
+                if (schedule, kernel is None) == (plan.schedule, plan.kernel is None)
+                else "only by name" * (schedule in left_out),
+            }
+            for seconds, schedule, chunking, kernel in sorted(
+                self._best_options(), key=lambda option: option.seconds
+            )
+        ]
+
+    def holdings(self) -> list[Row]:
+        """Each rank's parts of A, B and the result D = A @ B."""
+        case = self._case
+
+        def row(rank: int) -> Row:
+            def part(extent: int) -> str:
+                sizes = split(extent, case.ranks)
+                return f"{sum(sizes[:rank])}:{sum(sizes[: rank + 1])}"
+
+            m, n, k = part(case.rows), part(case.n), part(case.k)
+            if case.collective == "gather":
+                holds = f"A[{m}, :], B[:, {n}]"
+                gets = f"D[{m}, :]" if case.columns else f"D[:, {n}]"
+            else:
+                holds = f"A[:, {k}], B[{k}, :]"
+                gets = f"D[:, {n}]" if case.columns else f"D[{m}, :]"
+            return {
+                "rank": str(rank),
+                "holds": holds,
+                "multiplies": "x".join(map(str, case.local(rank))),
+                "gets": "all of D" if case.collective == "all-reduce" else gets,
+                "sends": self._size(sum(c.box.area for c in self._programs[rank].departures)),
+            }
+
+        if case.ranks <= _MOST_LISTED:
+            return [row(rank) for rank in range(case.ranks)]
+        return [row(0), row(1), dict.fromkeys(row(0), "..."), row(case.ranks - 1)]
+
+    def traffic(self) -> list[Row]:
+        """Who sends what to whom. Steps that differ only in their slab share a row."""
+        ranks = self._case.ranks
+        alike: dict[tuple[int, str], list[Chunk]] = collections.defaultdict(list)
+        departures = (chunk for program in self._programs for chunk in program.departures)
+        for chunk in sorted(departures, key=lambda chunk: chunk.step):
+            alike[(chunk.rank - chunk.sender) % ranks, self._contents(chunk)].append(chunk)
+        rows = []
+        for (distance, contents), chunks in alike.items():
+            senders = sorted({chunk.sender for chunk in chunks})
+            steps = sorted({chunk.step for chunk in chunks})
+            largest = self._size(max(chunk.box.area for chunk in chunks))
+            rows.append(
+                {
+                    "step": _listed(steps),
+                    "from rank r": "every rank" if len(senders) == ranks else _listed(senders),
+                    "to": f"r+{distance}",
+                    "what": contents,
+                    "size": largest if len(steps) == 1 else f"{len(steps)} slabs of {largest}",
+                }
+            )
+        return rows
+
+    def _size(self, elements: int) -> str:
+        return in_binary_units(elements * self._task.element_size)
+
+    def _contents(self, chunk: Chunk) -> str:
+        problem = self._task.problem
+        if problem.collective == "gather":
+            return f"its shard of {'B' if self._case.columns else 'A'}"
+        if self.plan.schedule == "one-shot":
+            return "its partial sum of all of D"
+        owner = next(r for r in range(problem.ranks) if (problem.block(r) & chunk.box).area)
+        distance = (owner - chunk.sender) % problem.ranks
+        block = f"block r+{distance}" if distance else "block r"
+        if chunk.terms == 1:
+            return f"its partial sum of {block}"
+        if chunk.terms == problem.ranks:
+            return f"the total of {block}"
+        return f"{chunk.terms} ranks' running sum of {block}"

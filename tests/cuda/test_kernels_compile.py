@@ -1,0 +1,92 @@
+"""Compiles the kernels with NVRTC, which needs no GPU, and reads what ptxas says of them."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from distgemm.cuda import quantize, round_kernels, swiglu
+from distgemm.cuda.arguments import TYPES
+from distgemm.cuda.jit import compile_recipe
+from distgemm.gemms.hopper.choice import TILINGS, configs_for
+from distgemm.gemms.hopper.config import Variant
+
+# Each role and each form, with every tiling.
+VARIANTS = [
+    Variant(),
+    Variant(role="gather"),
+    Variant(role="scatter"),
+    Variant("float8_e4m3fn", form="scaled", b_dtype="float8_e5m2"),
+    Variant("float8_e4m3fn", role="gather", form="block-scaled"),
+    Variant(role="gather", form="sparse", has_bias=True, reports_amax=True),
+]
+# The epilogues and layouts that need most registers, with the tilings that have fewest to spare.
+DEMANDING = [
+    Variant(role="scatter", dtype="float16", output="float32", b_k_major=False),
+    Variant(role="gather", activation="swiglu", keeps_preactivations=True, has_bias=True),
+    Variant(role="gather", dtype="float16", output="float16", activation="gelu", has_bias=True),
+    Variant(output="float32", c_type="float32", a_k_major=False, b_k_major=False),
+    Variant(activation="silu", has_bias=True, c_type="bfloat16", b_k_major=False),
+]
+# The rest of what the forms and groups add, with their largest tile.
+SAMPLED = [
+    Variant("float8_e4m3fn", "float32", "scatter", form="scaled"),
+    Variant("float8_e4m3fn", role="scatter", form="block-scaled"),
+    Variant("float8_e4m3fn", form="block-scaled", grouping="rows", activation="swiglu"),
+    Variant(grouping="rows", activation="swiglu", keeps_preactivations=True),
+    Variant(a_k_major=False, b_k_major=False, grouping="depth"),
+    Variant("float16", "float32", "scatter", form="sparse"),
+    Variant(form="sparse", activation="swiglu"),
+    Variant(form="sparse", c_type="bfloat16"),
+]
+
+
+def complaints(recipe):
+    """C75xx means serialised wgmma, or a register limit that was ignored."""
+    cubin, log = compile_recipe(recipe)
+    assert cubin
+    spills = re.findall(r"(\d+) bytes spill", log)
+    assert spills, f"ptxas no longer reports spills:\n{log}"
+    return [
+        line
+        for line in log.splitlines()
+        if re.search(r"C75\d\d|[1-9]\d* bytes spill|warning", line)
+    ]
+
+
+@pytest.mark.parametrize(
+    "variant", VARIANTS + DEMANDING, ids=lambda variant: "-".join(map(str, variant))
+)
+def test_gemm_compiles_cleanly(variant):
+    configs = configs_for(variant)
+    assert len(configs) >= 8
+    if variant in DEMANDING:
+        configs = sorted(configs, key=lambda config: -config.accumulators)[:4]
+    with ThreadPoolExecutor() as pool:
+        found = pool.map(complaints, (config.recipe() for config in configs))
+        assert not {
+            str(config.tiling): lines for config, lines in zip(configs, found, strict=True) if lines
+        }
+
+
+def test_other_variants_compile_cleanly():
+    assert [complaints(configs_for(variant)[0].recipe()) for variant in SAMPLED] == [[]] * len(
+        SAMPLED
+    )
+
+
+def test_every_tiling_is_compiled():
+    assert tuple(config.tiling for config in configs_for(Variant())) == TILINGS
+
+
+@pytest.mark.parametrize(
+    ("sent_type", "capability"), list(zip(TYPES, [(7, 5), (9, 0), (10, 0)], strict=True))
+)
+def test_small_kernels_compile_for_any_gpu(sent_type, capability):
+    for module in (round_kernels, swiglu):
+        assert not complaints(module.recipe(sent_type, capability))
+
+
+def test_the_quantizing_kernel_compiles():
+    assert not complaints(quantize.recipe("bfloat16", "float8_e4m3fn", False))
+    assert not complaints(quantize.recipe("float16", "float8_e5m2", True, (8, 9)))

@@ -1,0 +1,60 @@
+"""The analytic choice of a tiling."""
+
+import itertools
+import math
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from distgemm.cuda.arguments import ACTIVATIONS
+from distgemm.gemms.hopper import choice
+from distgemm.gemms.hopper.choice import Shape
+from distgemm.gemms.hopper.config import Variant
+
+VARIANTS = [
+    Variant("bfloat16", output, role, a_k_major, b_k_major, activation, c_type=c_type)
+    for output, role, a_k_major, b_k_major, activation, c_type in itertools.product(
+        ("bfloat16", "float32"),
+        ("local", "gather", "scatter"),
+        (True, False),
+        (True, False),
+        ACTIVATIONS,
+        (None, "float32"),
+    )
+    if not (role == "scatter" and (activation or c_type))
+]
+EXTENTS = st.integers(1, 300) | st.integers(1, 1 << 20)
+SHAPES = st.builds(
+    Shape, EXTENTS, st.lists(EXTENTS, min_size=1, max_size=3).map(tuple), EXTENTS, st.integers(1, 9)
+)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(st.sampled_from(VARIANTS), SHAPES, st.integers(1, 144))
+def test_any_shape_and_limit_has_a_tiling_that_fits(variant, shape, sms):
+    configs = choice.ranked(variant, shape, sms)
+    seconds = [choice.estimate(config, shape, sms) for config in configs]
+    assert configs
+    assert all(config.tiling.cluster_size <= sms for config in configs)
+    assert seconds == sorted(seconds)
+    assert all(0 < each < math.inf for each in seconds)
+
+
+def test_every_variant_runs_on_one_sm():
+    assert [v for v in VARIANTS if not choice.ranked(v, Shape(1, (1,), 1), 1)] == []
+
+
+def test_the_stages_fit_in_shared_memory():
+    for config in itertools.chain.from_iterable(map(choice.configs_for, VARIANTS)):
+        stage = 2 * 64 * (config.tiling.tile_m + config.tiling.tile_n)
+        assert 3 * stage <= config.stages * stage < config.shared_bytes <= 232_448, config
+
+
+def test_tiles_follow_the_shape():
+    def best(*size):
+        return choice.ranked(Variant(), Shape(*size), 132)[0].tiling
+
+    large, decoding = best(8192, (8192,), 8192), best(16, (1280,), 8192)
+    assert large.tile_m * large.tile_n >= 128 * 192
+    assert large.splits == 1
+    assert decoding.splits > 1  # its few tiles would leave most SMs idle

@@ -1,0 +1,44 @@
+"""`MixtureOfExperts`: its programs, and one rank. test_layers.py runs it on three."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import distgemm as dg
+from distgemm.schedules import slabs
+from distgemm.schedules.checker import check
+from distgemm.schedules.program import Problem, Product
+from tests.exact import Numbers
+from tests.programs import experts
+
+
+def without_reads(program):
+    """The checker knows only a regather whose products do not use what it gathers."""
+    actions = [a._replace(reads=()) if isinstance(a, Product) else a for a in program.actions]
+    return dataclasses.replace(program, actions=tuple(actions))
+
+
+@pytest.mark.parametrize("sizes", [(9, 9), (7, 0, 2), (0, 0, 1), (5, 1, 0, 8, 3, 3, 0, 2)])
+@pytest.mark.parametrize("count", [1, 2, 4])
+def test_programs(sizes, count):
+    problem = Problem("scatter", sizes, 20, regathers=True)
+    programs = slabs.build(problem, count, problem.breadth)
+    check([without_reads(program) for program in programs])
+    for program in programs:
+        for slab in slabs.cut(problem, count):
+            foreign = {box for owner, box in enumerate(slab) if box.area and owner != program.rank}
+            products = [a for a in program.actions if isinstance(a, Product) and a.box in slab]
+            assert products
+            assert all({chunk.box for chunk in product.reads} == foreign for product in products)
+
+
+def test_one_rank():
+    with dg.init(device="cpu") as group:
+        experts.experts_in_slabs(group, Numbers(group.device))
+        for sizes, options in [((8, 0, 2), {}), ((8, 8, 2), {"slabs": 0})]:
+            with pytest.raises(ValueError, match="positive integer"):
+                dg.nn.MixtureOfExperts(*sizes, group=group, **options)
+        weight = torch.zeros(2, 8, 4)
+        with pytest.raises(ValueError, match="gate and up must be"):
+            dg.nn.MixtureOfExperts.from_weights(weight, weight, weight, group=group)

@@ -1,0 +1,86 @@
+"""The choice of a schedule, which needs no GPU."""
+
+import itertools
+
+import pytest
+
+from distgemm.gemms.hopper.config import Variant
+from distgemm.runtime import planner
+from distgemm.runtime.planner import Setting, Task
+from distgemm.schedules import SCHEDULES
+from distgemm.schedules.cost import NVLINK, Link
+from distgemm.schedules.program import Problem, split
+from tests.ranks import run_python
+
+HOPPER = Setting("hopper", "peer memory", NVLINK, 132)
+NAMED = [(collective, name) for collective, names in SCHEDULES.items() for name in names]
+
+
+def task(collective, rows=2048, extent=1024, sent_type="bfloat16", sizes=None):
+    problem = Problem(collective, sizes or split(rows, 4), 2048)
+    return Task(problem, (extent,), Variant(output=sent_type))
+
+
+def plans():
+    return [
+        planner.plan(task(collective, rows), HOPPER, "auto")
+        for collective in SCHEDULES
+        for rows in (4, 2048)
+    ]
+
+
+def test_every_process_finds_the_same_plan():
+    program = "from tests.runtime.test_planner import plans; print(plans())"
+    for seed in (1, 2):  # ranks hash strings differently
+        result = run_python(["-c", program], environment={"PYTHONHASHSEED": seed})
+        assert result.stdout.strip() == str(plans()), result.stderr
+
+
+@pytest.mark.parametrize("collective", SCHEDULES)
+def test_it_does_not_matter_which_rank_has_which_shard(collective):
+    orders = itertools.permutations((700, 512, 3, 0))
+    assert len({planner.plan(task(collective, sizes=s), HOPPER, "auto") for s in orders}) == 1
+
+
+@pytest.mark.parametrize("rows", [4, 512, 8192])
+@pytest.mark.parametrize("sent_type", ["bfloat16", "float32"])
+def test_auto_considers_ring_only_if_fp32_is_sent(rows, sent_type):
+    options = planner.options(task("scatter", rows, sent_type=sent_type), HOPPER)
+    assert ("ring" in {option.schedule for option in options}) == (sent_type == "float32")
+
+
+@pytest.mark.parametrize(("rows", "considered"), [(4, True), (16384, False)])
+def test_auto_considers_one_shot_only_for_small_results(rows, considered):
+    options = planner.options(task("all-reduce", rows), HOPPER)
+    assert ("one-shot" in {option.schedule for option in options}) == considered
+
+
+@pytest.mark.parametrize(("collective", "name"), NAMED)
+def test_a_named_schedule_is_taken_and_fused_where_it_can_be(collective, name):
+    plan = planner.plan(task(collective), HOPPER, name)
+    assert (plan.schedule, plan.kernel is None) == (
+        name,
+        name == "sequential" and collective != "gather",
+    )
+
+
+@pytest.mark.parametrize("change", [{"transport": "nccl"}, {"backend": "portable"}], ids=str)
+def test_nothing_is_fused_beside_nccl_or_on_cublas(change):
+    for collective, name in [*NAMED, *((collective, "auto") for collective in SCHEDULES)]:
+        options = planner.options(task(collective), HOPPER._replace(**change), name)
+        assert {option.kernel for option in options} == {None}
+
+
+@pytest.mark.parametrize("collective", SCHEDULES)
+def test_predictions_follow_the_work_and_the_machine(collective):
+    def predicted(setting=HOPPER, schedule="auto", **sizes):
+        return planner.plan(task(collective, **sizes), setting, schedule).predicted_seconds
+
+    slow_link = HOPPER._replace(link=Link.nominal(NVLINK.bandwidth / 10, NVLINK.latency))
+    assert 0 < predicted(rows=64) < predicted() < predicted(rows=8192)
+    assert predicted() < predicted(extent=8192)
+    assert predicted() < predicted(slow_link)
+    assert predicted() < predicted(HOPPER._replace(sms=16))
+    assert predicted() <= predicted(schedule="sequential")
+    # Each rank must move at least the other three ranks' share.
+    assert predicted(slow_link) > 0.75 * 2048 * 2048 * 2 / slow_link.link.bandwidth

@@ -1,0 +1,172 @@
+"""`distgemm doctor`, and the soak that it runs."""
+
+import functools
+import json
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+from distgemm.comm.topology import Site, Topology, own_site
+from distgemm.cuda import jit, round_kernels
+from distgemm.tools import machine
+from distgemm.tools.doctor import software
+from distgemm.tools.doctor.layout import compare_versions, judge_topology
+from distgemm.tools.doctor.pairs import Pair, judge_speeds
+from tests.commands import assert_refused, run_command
+from tests.programs.diagnoses import KERNEL_LINES, remove_from_kernels
+from tests.ranks import run_python, run_ranks, run_sections
+
+
+def statuses(path):
+    report = json.loads(path.read_text())
+    assert (report["version"], report["unfinished"]) == (1, None)
+    return {finding["check"]: finding["status"] for finding in report["findings"]}
+
+
+def test_it_starts_its_own_ranks_and_saves_a_report(tmp_path):
+    path, secrets = tmp_path / "report.json", {"NCCL_SECRET": "hunter2", "MPI4PY_RC": "hunter2"}
+    command = ["-m", "distgemm", "doctor", "--report", path, "--operations", 100]
+    job = run_python(command, environment=secrets)
+    assert job.returncode == 0, job.stdout + job.stderr
+    checks = ("versions", "launcher", "ranks", "topology", "links", "races")
+    assert statuses(path) == dict.fromkeys(checks, "ok") | {"GPUs": "warning"}
+    assert "2 of 2 patterns" in job.stdout
+    assert job.stdout.count("100 operations of 30 kinds were exact") == 1
+    assert "hunter2" not in path.read_text()
+
+
+def test_a_failed_check_fails_a_launched_job(tmp_path):
+    path = tmp_path / "report.json"
+    flags = ["--report", path, "--operations", 1, "--machine", tmp_path / "machine.json"]
+    job = run_ranks(2, ["-m", "distgemm", "doctor", *flags], launcher="torch")
+    assert job.returncode == 1
+    assert job.stdout.count("--machine needs a GPU") == 1
+    assert (statuses(path)["races"], statuses(path)["machine"]) == ("ok", "FAILED")
+
+
+def test_ranks_that_die_leave_a_report(tmp_path):
+    path = tmp_path / "report.json"
+
+    def dying(count, arguments):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"unfinished": "links"}))
+        return 137
+
+    with mock.patch("distgemm.tools.cli.doctor.start_ranks", dying):
+        result = run_command(f"doctor --report {path}")
+    assert result.returncode == 1
+    assert "the ranks ended with status 137" in result.stdout
+    assert (statuses(path)["versions"], statuses(path)["links"]) == ("ok", "FAILED")
+
+
+def test_faults_are_found():
+    sections = ["lost_writes_at_init", "one_wrong_element", "error_on_another_rank", "leak"]
+    mutations = ["without_flag_waits", "without_the_release"]
+    run_sections(3, "diagnoses.py", [*sections, "counters_wrap", *mutations])
+
+
+def test_bad_flags(tmp_path):
+    assert_refused("doctor --timeout 0", "--timeout must be a positive")
+    assert_refused(f"doctor --report {tmp_path}/no/report.json", "cannot use the report")
+
+
+def test_a_gpu_that_torch_cannot_use(monkeypatch):
+    monkeypatch.setattr(software, "visible_gpus", lambda: ["GPU-a"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    (finding,) = software.check_cuda()
+    assert finding.status == "FAILED"
+    assert "CUDA 13 build" in finding.advice
+
+
+def test_a_cache_that_others_can_write(monkeypatch, tmp_path):
+    monkeypatch.setattr(software, "visible_gpus", lambda: ["GPU-a"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setenv("DISTGEMM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(jit, "compile_recipe", functools.cache(jit.compile_recipe))
+    assert [finding.status for finding in software.check_cuda()] == ["ok", "ok"]
+    (tmp_path / "kernels").chmod(0o777)
+    with pytest.warns(UserWarning, match="not caching"):
+        assert [finding.status for finding in software.check_cuda()] == ["ok", "warning"]
+
+
+def test_versions_that_differ():
+    same = {"distgemm": "1", "torch": "2"}
+    assert not list(compare_versions([same, same]))
+    first, second = compare_versions([same, {"distgemm": "1"}, same | {"distgemm": "3"}])
+    assert (first.status, first.summary) == ("FAILED", "distgemm is 1 on rank 0, but 3 on rank 2")
+    assert (second.status, second.summary) == (
+        "warning",
+        "torch is 2 on rank 0, but missing on rank 1",
+    )
+
+
+def site_that_sees(uuids, index):
+    gpus = [SimpleNamespace(uuid=u, major=9, minor=0, multi_processor_count=132) for u in uuids]
+    with mock.patch.multiple(
+        torch.cuda,
+        device_count=lambda: len(gpus),
+        get_device_properties=gpus.__getitem__,
+        can_device_access_peer=lambda *pair: True,
+    ):
+        return Site(*json.loads(json.dumps(own_site(torch.device("cuda", index), None))))
+
+
+def test_ranks_that_each_see_their_gpu_as_device_0():
+    topology = Topology([site_that_sees([uuid], 0) for uuid in "ab"])
+    assert (topology.shares_gpus, topology.sms_for_each_rank()) == (False, 132)
+    (finding,) = judge_topology(topology)
+    assert "NCCL" in finding.summary
+    assert "rank 0 cannot see" in finding.summary
+
+
+def test_gpus_go_by_uuid_whatever_their_numbers():
+    assert not list(judge_topology(Topology([site_that_sees(order, 0) for order in ("ab", "ba")])))
+    (finding,) = judge_topology(Topology([site_that_sees("ab", 0), site_that_sees("ba", 1)]))
+    assert "share a GPU" in finding.summary
+
+
+@pytest.mark.parametrize(
+    ("within", "odd_one", "expected"),
+    [(370, 300, []), (370, 100, ["usual 370 GB/s: 0 to 1"]), (40, 40, ["too slow for NVLink"])],
+)
+def test_slow_links(within, odd_one, expected):
+    hosts = "aaabbb"
+    speeds = {
+        (i, j): within if hosts[i] == hosts[j] else 45 for i in range(6) for j in range(6) if i != j
+    }
+    pairs = [Pair(*pair, 0, 1e9 * speed) for pair, speed in (speeds | {(0, 1): odd_one}).items()]
+    for finding, text in zip(judge_speeds(pairs, hosts), expected, strict=True):
+        assert text in finding.summary
+
+
+@pytest.mark.parametrize("name", KERNEL_LINES)
+def test_the_kernel_lines_to_remove_are_there(name):
+    with mock.patch.dict(jit._files()):
+        remove_from_kernels(*KERNEL_LINES[name])
+        assert jit.compile_recipe(round_kernels.recipe("bfloat16"))[0]
+
+
+@pytest.mark.gpu
+def test_the_soak_on_eight_ranks(tmp_path):
+    path = tmp_path / "report.json"
+    flags = ["--ranks", 8, "--operations", 100_000, "--timeout", 30, "--report", path]
+    job = run_python(["-m", "distgemm", "doctor", *flags], gpus=True, timeout=400)
+    print(job.stdout)
+    assert job.returncode == 0, job.stderr
+    assert "100,000 operations of 45 kinds, eager and replayed, were exact" in job.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", KERNEL_LINES)
+def test_the_soak_fails_without_a_line_of_the_kernels(name):
+    run_sections(4, "diagnoses.py", [name], gpus=True)
+
+
+@pytest.mark.gpu
+def test_it_measures_a_machine(tmp_path):
+    flags = ["--machine", tmp_path / "machine.json", "--report", tmp_path / "report.json"]
+    job = run_python(["-m", "distgemm", "doctor", "--operations", 1, *flags], gpus=True)
+    assert job.returncode == 0, job.stdout + job.stderr
+    described = machine.load(tmp_path / "machine.json")
+    assert described.sms == torch.cuda.get_device_properties(0).multi_processor_count
