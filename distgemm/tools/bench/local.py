@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from ...errors import DistGemmError
-from ...ops import gemm, grouped_gemm
+from ...functional import gemm, grouped_gemm
 from ...spec.epilogue import ELEMENTWISE
 from . import rivals
 from .data import Data

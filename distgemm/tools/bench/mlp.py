@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from ...autograd.swiglu import swiglu_backward_by_torch
 from ...gemms import library
 from ...nn import GatedMLP
-from ...ops import gemm
+from ...functional import gemm
 from ...runtime.group import Group
 from ...schedules.program import Chunk, Problem, Program, split
 from ...spec.dtypes import DTYPES

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from ...comm.topology import Topology
-from ...ops import gemm
+from ...functional import gemm
 from ...runtime.group import Group
 from .. import machine
 from ..bench.timing import Effort, compare

@@ -9,7 +9,7 @@ from torch import nn
 from ...errors import DistGemmError
 from ...nn import ColumnParallelLinear
 from ...nn.checkpoints import open_checkpoint, read_own_part
-from ...ops import all_gather_gemm
+from ...functional import all_gather_gemm
 from ...runtime.group import Group, init
 from .catalog import Model
 from .link import IDLE, STOP, LinkToFront, Order
