@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import itertools
 import os
 import tempfile
 
@@ -120,9 +121,7 @@ def missing(configs):
 def test_after_compile_a_sweep_of_m_compiles_nothing(compiled):
     output_of("compile")
     chosen = set()
-    shapes = [(m, 1280, 8192) for m in range(1, 4097)]
-    shapes += [(m, n, k) for m in range(1, 4097, 13) for n, k in [(8192, 1024), (1001, 520)]]
-    for m, n, k in shapes:
+    for m, (n, k) in itertools.product(range(1, 4097), [(1280, 8192), (8192, 1024), (1001, 520)]):
         a, bs = operands(m, n, k, "nt")
         variant = variant_of("local", a, bs, a.dtype, IDENTITY, 1)
         chosen.add(choice.ranked(variant, shape_of(a, bs, [a], IDENTITY), 132)[0])

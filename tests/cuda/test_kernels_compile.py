@@ -11,7 +11,7 @@ from distgemm.cuda.jit import compile_recipe
 from distgemm.gemms.hopper.choice import TILINGS, configs_for
 from distgemm.gemms.hopper.config import Variant
 
-# Each role and each form, with every tiling.
+# Each role, each form, and the epilogues and layouts that need most registers, with every tiling.
 VARIANTS = [
     Variant(),
     Variant(role="gather"),
@@ -19,9 +19,6 @@ VARIANTS = [
     Variant("float8_e4m3fn", form="scaled", b_dtype="float8_e5m2"),
     Variant("float8_e4m3fn", role="gather", form="block-scaled"),
     Variant(role="gather", form="sparse", has_bias=True, reports_amax=True),
-]
-# The epilogues and layouts that need most registers, with the tilings that have fewest to spare.
-DEMANDING = [
     Variant(role="scatter", dtype="float16", output="float32", b_k_major=False),
     Variant(role="gather", activation="swiglu", keeps_preactivations=True, has_bias=True),
     Variant(role="gather", dtype="float16", output="float16", activation="gelu", has_bias=True),
@@ -54,14 +51,10 @@ def complaints(recipe):
     ]
 
 
-@pytest.mark.parametrize(
-    "variant", VARIANTS + DEMANDING, ids=lambda variant: "-".join(map(str, variant))
-)
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: "-".join(map(str, variant)))
 def test_gemm_compiles_cleanly(variant):
     configs = configs_for(variant)
     assert len(configs) >= 8
-    if variant in DEMANDING:
-        configs = sorted(configs, key=lambda config: -config.accumulators)[:4]
     with ThreadPoolExecutor() as pool:
         found = pool.map(complaints, (config.recipe() for config in configs))
         assert not {

@@ -44,10 +44,16 @@ def test_every_variant_runs_on_one_sm():
     assert [v for v in VARIANTS if not choice.ranked(v, Shape(1, (1,), 1), 1)] == []
 
 
-def test_the_stages_fit_in_shared_memory():
+def test_what_the_kernel_keeps_in_shared_memory_fits():
+    """Adds up `Shared` of kernels/pipeline.cuh, since the host clamps its own sum to the limit."""
     for config in itertools.chain.from_iterable(map(choice.configs_for, VARIANTS)):
-        stage = 2 * 64 * (config.tiling.tile_m + config.tiling.tile_n)
-        assert 3 * stage <= config.stages * stage < config.shared_bytes <= 232_448, config
+        macros, (tile_m, tile_n, *_) = dict(config.recipe().macros), config.tiling
+        warps, splits = 4 * macros["CONSUMERS"], macros["SPLITS"]
+        stages = macros["STAGES"] * 2 * 64 * (tile_m + tile_n)
+        boxes = warps * macros["SLOTS"] * 16 * macros["BOX_ROW_BYTES"]
+        partials = math.ceil(warps / splits) * (splits - 1) * 4 * tile_m * tile_n // warps
+        assert macros["SLOTS"] >= 1, config
+        assert stages + boxes + partials < min(macros["SHARED_BYTES"], 227 * 1024), config
 
 
 def test_tiles_follow_the_shape():

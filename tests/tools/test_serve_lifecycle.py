@@ -175,12 +175,13 @@ def test_a_full_queue_and_then_sigterm_under_torchrun(checkpoint):
         server.wait()
 
 
-def test_a_lost_rank_fails_requests_in_flight(checkpoint):
-    with Server(checkpoint.path, "-n", 2, *SMALL) as server:
+@pytest.mark.parametrize(("launcher", "lost"), [(None, 1), ("mpi", 0)])
+def test_a_lost_rank_fails_requests_in_flight(checkpoint, launcher, lost):
+    with Server(checkpoint.path, "-n", 2, *SMALL, launcher=launcher) as server:
         x = checkpoint.input_for("half", 3)
         server.ask(inference("half", x)).assert_output(checkpoint.expected("half", x))
-        frozen, clients, _ = hold_requests(server, checkpoint)
-        os.kill(frozen, signal.SIGKILL)
+        _, clients, _ = hold_requests(server, checkpoint)
+        os.kill(server.rank(lost), signal.SIGKILL)
         for client in clients:
             client.reply().assert_refused(503, "the server has failed")
         status, errors = server.wait()
