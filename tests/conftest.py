@@ -5,6 +5,7 @@ import tempfile
 import pytest
 
 from distgemm.launch.gpus import visible_gpus
+from tests.jobs import Case
 from tests.ranks import STARTUP
 
 # These mostly wait. At the end, where their names would put them, the cores would stand idle.
@@ -36,6 +37,13 @@ def pytest_collection_modifyitems(items):
     if gpu_tests and (reason := reason_to_skip_gpu_tests()):
         for item in gpu_tests:
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+def pytest_collection_finish(session):
+    for item in session.items:
+        for value in item.callspec.params.values() if hasattr(item, "callspec") else ():
+            if isinstance(value, Case):
+                value.job.selected.append(value)
 
 
 def reason_to_skip_gpu_tests():

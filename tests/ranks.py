@@ -23,6 +23,10 @@ sys.exit(start_ranks(**json.loads(sys.argv[1])))
 """
 
 
+class Overrun(AssertionError):
+    """A process was stopped at its time limit."""
+
+
 def run_ranks(count, program, *, launcher=None, environment=None, timeout=300, gpus=False):
     """Run a script, or a list of arguments to python, on `count` ranks.
 
@@ -77,7 +81,7 @@ def run_python(arguments, *, environment=None, timeout=300, gpus=False):
             stdout, stderr = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
             stdout, stderr = _stop(process)
-            raise AssertionError(f"still running after {timeout} s:\n{stdout}\n{stderr}") from None
+            raise Overrun(f"still running after {timeout} s:\n{stdout}\n{stderr}") from None
         except BaseException:
             _stop(process)
             raise

@@ -10,6 +10,8 @@ import pytest
 from distgemm.comm.agreement import FAILURE_WORD, FIRST_RUNNING_WORD, Agreement
 from distgemm.comm.nccl import NcclTransport
 from distgemm.launch import SingleWorld
+from tests.jobs import Job
+from tests.programs.faults import FAULTS
 from tests.ranks import (
     PROGRAMS,
     eventually,
@@ -22,9 +24,9 @@ from tests.ranks import (
 ENDINGS = PROGRAMS / "endings.py"
 
 
-def test_fifty_faults_on_cpu_ranks():
-    job = run_python([PROGRAMS / "faults.py"])
-    assert "50 faults ended as they should" in job.stdout, job.stderr
+@pytest.mark.parametrize("case", Job(None).cases("faults", FAULTS))
+def test_a_fault_on_cpu_ranks(case):
+    case.run()
 
 
 def test_an_exception_before_a_call_ends_the_job(tmp_path):

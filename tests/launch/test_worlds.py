@@ -1,6 +1,5 @@
 """Worlds, descriptors and meshes, on real ranks."""
 
-import json
 import os
 import socket
 
@@ -9,29 +8,21 @@ import pytest
 from distgemm.launch import LaunchError, SingleWorld, connect, launched_rank, launched_size
 from distgemm.launch.descriptors import share_descriptor
 from distgemm.launch.hosts import host_id
+from tests.jobs import Job
 from tests.programs.launch_cases import CASES
-from tests.ranks import LAUNCHERS, PROGRAMS, run_python, run_ranks, start_python
+from tests.ranks import LAUNCHERS, run_python, start_python
 
 
-@pytest.fixture(scope="module", params=LAUNCHERS)
-def job(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param)
-    program = [PROGRAMS / "launch_cases.py", request.param, folder]
-    result = run_ranks(4, program, launcher=request.param)
-    return result, [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_on_four_ranks(job, case):
-    result, outcomes = job
-    assert len(outcomes) == 4, result.stderr
-    for outcome in outcomes:
-        assert outcome.get(case) == "passed", outcome.get(case, result.stderr)
-
-
-def test_job_ends_cleanly_after_timeouts(job):
-    result, _ = job
-    assert result.returncode == 0, result.stderr
+@pytest.mark.parametrize(
+    "case",
+    [
+        case
+        for launcher in LAUNCHERS
+        for case in Job(4, f"--{launcher}", launcher=launcher).cases("launch_cases", CASES)
+    ],
+)
+def test_on_four_ranks(case):
+    case.run()
 
 
 def test_plain_python_starts_neither_library_until_a_mesh_is_needed():

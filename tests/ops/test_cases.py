@@ -2,29 +2,29 @@
 
 import pytest
 
+from tests.jobs import Job
 from tests.programs import cases
-from tests.ranks import ROOT, run_python, run_sections
+from tests.ranks import ROOT, run_python
 
-GPUS = pytest.mark.parametrize("gpus", [False, pytest.param(True, marks=pytest.mark.gpu)])
-
-
-def names(sections):
-    return [section.__name__ for section in sections]
-
-
-@GPUS
-def test_on_four_ranks(gpus):
-    run_sections(4, "cases.py", names(cases.ON_FOUR_RANKS), gpus=gpus)
+SETTINGS = [
+    {"CUDA_DEVICE_MAX_CONNECTIONS": 1},
+    {"CUDA_DEVICE_MAX_CONNECTIONS": 32},
+    {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+]
 
 
-@GPUS
-def test_on_two_ranks(gpus):
-    run_sections(2, "cases.py", names(cases.ON_TWO_RANKS + cases.ON_GPUS * gpus), gpus=gpus)
-
-
-@GPUS
-def test_random_calls(gpus):
-    run_sections(5, "properties.py", ["random_calls"], launcher="mpi", gpus=gpus)
+@pytest.mark.parametrize(
+    "case",
+    [
+        case
+        for gpus in (False, True)
+        for case in Job(4, gpus=gpus).cases("cases", cases.ON_FOUR_RANKS)
+        + Job(2, gpus=gpus).cases("cases", cases.ON_TWO_RANKS + cases.ON_GPUS * gpus)
+        + Job(5, launcher="mpi", gpus=gpus).cases("properties", ["random_calls"])
+    ],
+)
+def test_on_ranks(case):
+    case.run()
 
 
 @pytest.mark.gpu
@@ -33,22 +33,18 @@ def test_a_gemm_finishes_while_another_kernel_holds_some_sms():
     assert job.returncode == 0, job.stderr
 
 
-@pytest.mark.gpu
-def test_a_late_rank_with_a_cold_cache(tmp_path):
-    environment = {"DISTGEMM_CACHE_DIR": tmp_path}
-    run_sections(2, "cases.py", ["late_with_a_cold_cache"], environment=environment, gpus=True)
+@pytest.mark.parametrize("case", Job(2, gpus=True).cases("cases", ["late_with_a_cold_cache"]))
+def test_a_late_rank_with_a_cold_cache(case, tmp_path):
+    case.run(DISTGEMM_CACHE_DIR=tmp_path)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
-    "environment",
+    "case",
     [
-        {"CUDA_DEVICE_MAX_CONNECTIONS": 1},
-        {"CUDA_DEVICE_MAX_CONNECTIONS": 32},
-        {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+        case
+        for job in (Job(2, environment=setting, gpus=True) for setting in SETTINGS)
+        for case in job.cases("gpu_operations", ["graphs", "two_streams"])
     ],
-    ids=str,
 )
-def test_settings_that_change_how_cuda_works(environment):
-    sections = ["graphs", "two_streams"]
-    run_sections(2, "gpu_operations.py", sections, environment=environment, gpus=True)
+def test_settings_that_change_how_cuda_works(case):
+    case.run()

@@ -2,98 +2,94 @@
 
 import pytest
 
+from tests.jobs import Job
 from tests.programs import encoded_operations, experts, gpu_operations, operations
-from tests.ranks import PROGRAMS, assert_sections_pass, run_python, run_sections
+from tests.ranks import LAUNCHERS
 
-EVERYWHERE = [section.__name__ for section in operations.SECTIONS]
-ON_GPUS = [section.__name__ for section in gpu_operations.SECTIONS]
-ENCODED = [section.__name__ for section in encoded_operations.SECTIONS]
+ENCODED = encoded_operations.SECTIONS
 FAILURES = ["skipped_call", "closed_early", "withheld_chunk", "late_call"]
 GRAPH_FAILURES = ["skipped_replay", "replays_out_of_order"]
+GPU_FAILURES = ["late_replay", "late_device", "growth_in_capture", "lost_writes"]
 TWO_HOSTS = {"TEST_HOSTS": 2}
 
-
-# A launcher only introduces the ranks to each other, so one is enough for each count.
-@pytest.mark.parametrize(("ranks", "launcher"), [(2, "torch"), (3, "mpi"), (4, "mpi")])
-def test_cpu_ranks(ranks, launcher):
-    # Most sections check arguments and epilogues, which one more rank does not change.
-    sections = EVERYWHERE if ranks < 4 else ["schedules", "slabs", "shapes", "subgroups"]
-    run_sections(ranks, "operations.py", sections, ending=" on cpu", launcher=launcher)
+CPU_JOBS = [Job(None), *(Job(n, launcher=launcher) for n in (2, 3, 4) for launcher in LAUNCHERS)]
+SOME_EXPERTS = ["experts_in_slabs", "experts_captured"]
+ON_ANY_BACKEND = ["schedules", "slabs", "shapes", "epilogues", "same_bits", "graphs"]
+PORTABLE = [*ON_ANY_BACKEND, "layouts", "lists", "encoded_gathers", "encoded_reductions"]
+OVER_NCCL = [*ON_ANY_BACKEND, "regather", "subgroups", "encoded_lists"]
 
 
-@pytest.mark.parametrize("ranks", [1, 3])
-def test_fp8_and_sparse_on_cpu_ranks(ranks):
-    sections = [name for name in ENCODED if ranks > 1 or name != "encoded_mistakes"]
-    run_sections(ranks, "encoded_operations.py", sections)
+def on_gpus(ranks, cases, *flags, **options):
+    return Job(ranks, *flags, gpus=True, **options).cases("gpu_operations", cases)
 
 
-def test_plain_python():
-    assert_sections_pass(run_python([PROGRAMS / "operations.py"]), 1, EVERYWHERE)
+@pytest.mark.parametrize(
+    "case", [case for job in CPU_JOBS for case in job.cases("operations", operations.SECTIONS)]
+)
+def test_cpu_ranks(case):
+    outputs = case.run()
+    if case.name != "subgroups":  # under torchrun it calls nothing
+        assert all(" on cpu" in output for output in outputs)
 
 
-def test_failures_on_cpu_ranks():
-    run_sections(3, "failures.py", FAILURES)
+@pytest.mark.parametrize(
+    "case",
+    Job(3).cases("encoded_operations", ENCODED)
+    + Job(1).cases("encoded_operations", [c for c in ENCODED if c.__name__ != "encoded_mistakes"]),
+)
+def test_fp8_and_sparse_on_cpu_ranks(case):
+    case.run()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
-def test_gpu_ranks(ranks):
-    job = run_sections(ranks, "gpu_operations.py", ON_GPUS, gpus=True)
-    assert "thousand_calls passed on hopper over peer memory" in job.stdout
+@pytest.mark.parametrize("case", Job(3).cases("failures", FAILURES))
+def test_failures_on_cpu_ranks(case):
+    case.run()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("ranks", [2, 3, 8])
-def test_fp8_sparse_and_experts_on_gpu_ranks(ranks):
-    sections = [*ENCODED, "encoded_tilings", "experts_in_slabs", "experts_captured"]
-    if ranks == 3:
-        sections = [*sections[:-2], *(section.__name__ for section in experts.SECTIONS)]
-    run_sections(ranks, "gpu_operations.py", sections, gpus=True)
+@pytest.mark.parametrize(
+    "case", [case for ranks in (2, 3, 4, 8) for case in on_gpus(ranks, gpu_operations.SECTIONS)]
+)
+def test_gpu_ranks(case):
+    outputs = case.run()
+    if case.name == "thousand_calls":
+        assert all(" on hopper over peer memory" in output for output in outputs)
 
 
-@pytest.mark.gpu
-def test_portable_backend():
-    sections = [
-        "schedules",
-        "slabs",
-        "shapes",
-        "layouts",
-        "epilogues",
-        "lists",
-        "same_bits",
-        "graphs",
-        "encoded_gathers",
-        "encoded_reductions",
-        "experts_in_slabs",
-    ]
-    flags = {"ending": " on portable", "launcher": "torch", "gpus": True}
-    run_sections(3, "gpu_operations.py", sections, "--backend=portable", **flags)
+@pytest.mark.parametrize(
+    "case",
+    [
+        case
+        for ranks, others in [(2, SOME_EXPERTS), (3, experts.SECTIONS), (8, SOME_EXPERTS)]
+        for case in on_gpus(ranks, [*ENCODED, "encoded_tilings", *others])
+    ],
+)
+def test_fp8_sparse_and_experts_on_gpu_ranks(case):
+    case.run()
 
 
-@pytest.mark.gpu
-def test_two_hosts_over_nccl():
-    sections = [
-        "schedules",
-        "slabs",
-        "regather",
-        "shapes",
-        "epilogues",
-        "same_bits",
-        "subgroups",
-        "graphs",
-        "encoded_lists",
-        "experts_in_slabs",
-    ]
-    flags = {"ending": " on hopper over nccl", "environment": TWO_HOSTS, "gpus": True}
-    run_sections(4, "gpu_operations.py", sections, **flags)
+@pytest.mark.parametrize(
+    "case", on_gpus(3, [*PORTABLE, "experts_in_slabs"], "--backend=portable", launcher="torch")
+)
+def test_portable_backend(case):
+    assert all(" on portable" in output for output in case.run())
 
 
-@pytest.mark.gpu
-def test_failures_on_gpu_ranks():
-    others = ["late_replay", "late_device", "growth_in_capture", "lost_writes"]
-    run_sections(3, "failures.py", [*FAILURES, *GRAPH_FAILURES, *others], gpus=True)
+@pytest.mark.parametrize(
+    "case", on_gpus(4, [*OVER_NCCL, "experts_in_slabs"], environment=TWO_HOSTS)
+)
+def test_two_hosts_over_nccl(case):
+    assert all(" on hopper over nccl" in output for output in case.run())
 
 
-@pytest.mark.gpu
-def test_failures_over_nccl():
-    run_sections(2, "failures.py", GRAPH_FAILURES[::-1], environment=TWO_HOSTS, gpus=True)
+@pytest.mark.parametrize(
+    "case", Job(3, gpus=True).cases("failures", [*FAILURES, *GRAPH_FAILURES, *GPU_FAILURES])
+)
+def test_failures_on_gpu_ranks(case):
+    case.run()
+
+
+@pytest.mark.parametrize(
+    "case", Job(2, environment=TWO_HOSTS, gpus=True).cases("failures", GRAPH_FAILURES[::-1])
+)
+def test_failures_over_nccl(case):
+    case.run()

@@ -19,6 +19,7 @@ from distgemm.launch import launched_rank
 from distgemm.tools.doctor import job, pairs
 from distgemm.tools.doctor.report import Report
 from distgemm.tools.doctor.soak import soak
+from tests.jobs import reported
 
 TIMEOUT = 60
 
@@ -165,6 +166,5 @@ def without_kernel_line(name):
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        without_kernel_line(name) if name in KERNEL_LINES else globals()[name]()
-        sys.stdout.write(f"{name} passed\n")
-        sys.stdout.flush()
+        with reported(name):
+            without_kernel_line(name) if name in KERNEL_LINES else globals()[name]()

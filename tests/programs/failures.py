@@ -9,6 +9,7 @@ import torch
 import distgemm as dg
 from distgemm import launch
 from tests.exact import Numbers, check_gather, check_scatter, pose_as_hosts
+from tests.jobs import reported
 
 TIMEOUT = 2
 NCCL_TIMEOUT = 6  # it has to connect within that, too
@@ -214,13 +215,12 @@ def main():
         dg.gemm_reduce_scatter(numbers(64, 64), numbers(64, 64).T, group, schedule="direct")
     timeout = NCCL_TIMEOUT if group.last_plan.transport == "nccl" else TIMEOUT
     for name in sys.argv[1:]:
-        meet(everyone)
-        group = dg.init(timeout=timeout)
-        globals()[name](group, everyone)
-        meet(everyone)
-        group._abandon()
-        sys.stdout.write(f"{name} passed\n")
-        sys.stdout.flush()
+        with reported(name):
+            meet(everyone)
+            group = dg.init(timeout=timeout)
+            globals()[name](group, everyone)
+            meet(everyone)
+            group._abandon()
 
 
 if __name__ == "__main__":

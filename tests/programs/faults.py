@@ -1,6 +1,6 @@
 """Injects faults into CPU ranks that no launcher ends, and checks what the others make of them.
 
-The ranks are forks of this process, so that none has to import torch.
+Usage: faults.py FAULT... The ranks are forks of this process, so that none has to import torch.
 """
 
 import contextlib
@@ -24,6 +24,7 @@ import distgemm as dg
 from distgemm.comm.host import HostRound, HostTransport
 from distgemm.schedules import SCHEDULES
 from tests.exact import Numbers, assert_exact, product, sharded_along_k
+from tests.jobs import reported
 
 FORK = multiprocessing.get_context("fork")
 COUNT, AT_ONCE, LEEWAY, UNTOUCHED = 50, 10, 5, 99
@@ -67,6 +68,9 @@ def faults():
     ):
         ranks = dice.randint(2, 4)
         yield Fault(ranks, dice.randrange(ranks), *call, moment, way)
+
+
+FAULTS = {"-".join(map(str, fault[:-1])): fault for fault in itertools.islice(faults(), COUNT)}
 
 
 def block_in_c():
@@ -223,13 +227,12 @@ def main():
     port, running = ours.recv(), []
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: [child.kill() for child in FORK.active_children()])
-        for index, fault in enumerate(itertools.islice(faults(), COUNT)):
-            running.append(start(index, fault, port))
-            if len(running) == AT_ONCE:
-                finish(*running.pop(0))
-        for job in running:
-            finish(*job)
-    print(f"{index + 1} faults ended as they should")
+        names = sys.argv[1:]
+        for index, name in enumerate(names):
+            for ahead in range(len(running), min(index + AT_ONCE, len(names))):
+                running.append(start(ahead, FAULTS[names[ahead]], port))
+            with reported(name):
+                finish(*running[index])
 
 
 if __name__ == "__main__":

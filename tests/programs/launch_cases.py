@@ -1,12 +1,10 @@
-"""Runs many launch cases in one job of four ranks, and writes each rank's outcomes to a folder."""
+"""Cases for four ranks. Usage: launch_cases.py --mpi|--torch [CASE...]."""
 
 import gc
-import json
 import os
 import sys
 import threading
 import time
-import traceback
 from contextlib import closing
 from pathlib import Path
 
@@ -15,14 +13,15 @@ import pytest
 from distgemm.launch import LaunchError, RanksAbsent, connect, launched_rank, launched_size
 from distgemm.launch.descriptors import share_descriptor
 from distgemm.launch.hosts import host_id
+from tests.jobs import FOLDER_VARIABLE, chosen, reported
 
 TIMEOUT = 60
 SHORT_TIMEOUT = 1
-CASES = {}
+CASES = []
 
 
 def case(function):
-    CASES[function.__name__] = function
+    CASES.append(function)
     return function
 
 
@@ -55,7 +54,7 @@ def connect_by_parity(world):
 
 @case
 def identity_matches_the_launcher(world):
-    assert world.launcher == sys.argv[1]
+    assert f"--{world.launcher}" == sys.argv[1]
     assert world.size == launched_size() == 4
     assert world.rank == world.job_rank == world.local_rank == launched_rank()
     assert len(set(world.exchange(host_id().encode(), TIMEOUT))) == 1
@@ -78,7 +77,7 @@ def rounds_stay_apart_and_leak_nothing(world):
     run(200)
     memory, descriptors = resident_bytes(), open_descriptors()
     keys = world.store.num_keys() if world.launcher == "torch" else None
-    run(5000 if world.launcher == "mpi" else 1000)
+    run(20_000 if world.launcher == "mpi" else 1000)
     assert resident_bytes() - memory < (2**19 if world.launcher == "mpi" else 2**20)
     assert open_descriptors() == descriptors
     if keys is not None:
@@ -169,7 +168,7 @@ def check_mesh(world, mesh):
     saved = DTensor.from_local(torch.tensor([float(world.rank)]), mesh, [Shard(0)])
     assert saved.full_tensor().tolist() == list(range(world.size))
 
-    folder = Path(sys.argv[2], "checkpoint-" + "-".join(map(str, mesh.mesh.tolist())))
+    folder = Path(os.environ[FOLDER_VARIABLE], "-".join(map(str, mesh.mesh.tolist())))
     loaded = torch.zeros_like(saved) - 1
     checkpoint.save({"x": saved}, checkpoint_id=folder, process_group=mesh.get_group())
     checkpoint.load({"x": loaded}, checkpoint_id=folder, process_group=mesh.get_group())
@@ -191,6 +190,7 @@ def the_mesh_carries_checkpoints(world):
 def subgroups_work_side_by_side(world):
     from distgemm.launch.mesh import device_mesh
 
+    device_mesh(world, "cpu", TIMEOUT)
     half, members = connect_by_parity(world)
     with closing(half):
         assert (half.size, half.rank) == (2, members.index(world.rank))
@@ -209,16 +209,13 @@ def the_programs_own_process_group_is_used(world):
 
     from distgemm.launch.mesh import device_mesh
 
-    dist.destroy_process_group()
-    rendezvous = Path(sys.argv[2], "rendezvous").as_uri()
+    rendezvous = Path(os.environ[FOLDER_VARIABLE], "rendezvous").as_uri()
     dist.init_process_group("gloo", init_method=rendezvous, rank=3 - world.rank, world_size=4)
     with closing(connect(timeout=TIMEOUT)) as other:
         assert (other.launcher, other.rank) == ("torch", 3 - world.rank)
         assert other.local_rank == world.rank
         assert other.exchange(bytes([world.rank]), TIMEOUT) == [b"\3", b"\2", b"\1", b"\0"]
         assert device_mesh(other, "cpu", TIMEOUT).get_group() is dist.group.WORLD
-    barrier(world)
-    dist.destroy_process_group()
 
 
 @case
@@ -238,12 +235,11 @@ def a_subgroup_may_make_the_first_mesh(world):
     if world.launcher == "mpi":
         with pytest.raises(LaunchError, match="whole job's mesh before"):
             device_mesh(world, "cpu", TIMEOUT)
-    barrier(world)
-    dist.destroy_process_group()
 
 
 @case
 def connect_names_a_rank_that_never_comes(world):
+    """The ranks then disagree on how many worlds they have opened, so this case comes last."""
     if world.rank != 2:
         with pytest.raises(RanksAbsent, match="rank 2 did not arrive within 1 s"):
             connect(timeout=SHORT_TIMEOUT)
@@ -251,15 +247,12 @@ def connect_names_a_rank_that_never_comes(world):
 
 def main():
     world = connect(timeout=TIMEOUT)
-    outcomes = {}
-    for name, function in CASES.items():
-        try:
+    for function in chosen(CASES):
+        with reported(function.__name__):
             function(world)
-            outcomes[name] = "passed"
-        except (Exception, pytest.fail.Exception):
-            outcomes[name] = traceback.format_exc()
-        Path(sys.argv[2], f"{world.rank}.json").write_text(json.dumps(outcomes))
-        barrier(world)
+            barrier(world)
+            if (dist := sys.modules.get("torch.distributed")) and dist.is_initialized():
+                dist.destroy_process_group()
     world.close()
 
 

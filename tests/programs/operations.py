@@ -26,6 +26,7 @@ from tests.exact import (
     product,
     sharded_along_k,
 )
+from tests.jobs import chosen, reported
 
 GATHERS = ("rotate", "sequential")
 SCATTERS = ("direct", "ring", "sequential")
@@ -297,12 +298,10 @@ def main(sections):
     backend = next(
         (word.partition("=")[2] for word in words if word.startswith("--backend=")), None
     )
-    wanted = [word for word in words if not word.startswith("--")]
     with dg.init(timeout=20 if torch.cuda.is_available() else 120, backend=backend) as group:
-        numbers = Numbers(group.device)
-        for section in sections:
-            if section.__name__ in wanted or not wanted:
-                section(group, numbers)
+        for section in chosen(sections):
+            with reported(section.__name__):
+                section(group, Numbers(group.device))
                 group.synchronize()
                 plan = group.last_plan
                 where = f" on {plan.backend} over {plan.transport}" if plan else ""

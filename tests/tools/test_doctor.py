@@ -15,8 +15,9 @@ from distgemm.tools.doctor import software
 from distgemm.tools.doctor.layout import compare_versions, judge_topology
 from distgemm.tools.doctor.pairs import Pair, judge_speeds
 from tests.commands import assert_refused, run_command
+from tests.jobs import Job
 from tests.programs.diagnoses import KERNEL_LINES, remove_from_kernels
-from tests.ranks import run_python, run_ranks, run_sections
+from tests.ranks import run_python, run_ranks
 
 
 def statuses(path):
@@ -60,10 +61,13 @@ def test_ranks_that_die_leave_a_report(tmp_path):
     assert (statuses(path)["versions"], statuses(path)["links"]) == ("ok", "FAILED")
 
 
-def test_faults_are_found():
-    sections = ["lost_writes_at_init", "one_wrong_element", "error_on_another_rank", "leak"]
-    mutations = ["without_flag_waits", "without_the_release"]
-    run_sections(3, "diagnoses.py", [*sections, "counters_wrap", *mutations])
+FAULTS = ["lost_writes_at_init", "one_wrong_element", "error_on_another_rank", "leak"]
+MUTATIONS = ["without_flag_waits", "without_the_release"]
+
+
+@pytest.mark.parametrize("case", Job(3).cases("diagnoses", [*FAULTS, "counters_wrap", *MUTATIONS]))
+def test_faults_are_found(case):
+    case.run()
 
 
 def test_bad_flags(tmp_path):
@@ -157,10 +161,11 @@ def test_the_soak_on_eight_ranks(tmp_path):
     assert "100,000 operations of 45 kinds, eager and replayed, were exact" in job.stdout
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", KERNEL_LINES)
-def test_the_soak_fails_without_a_line_of_the_kernels(name):
-    run_sections(4, "diagnoses.py", [name], gpus=True)
+@pytest.mark.parametrize(
+    "case", [case for name in KERNEL_LINES for case in Job(4, gpus=True).cases("diagnoses", [name])]
+)
+def test_the_soak_fails_without_a_line_of_the_kernels(case):
+    case.run()
 
 
 @pytest.mark.gpu
