@@ -13,7 +13,7 @@ from torch import nn
 from ..autograd.replicas import gather
 from .sharded import Sharding, shardings_of
 
-_INDEX = "model.safetensors.index.json"
+_ENTRIES = "model.safetensors", "model.safetensors.index.json"
 
 
 @torch.no_grad()
@@ -65,15 +65,27 @@ def read_own_part(target: torch.Tensor, stored: Any, sharding: Sharding | None) 
 
 
 def _files(path: Path) -> list[Path]:
-    if (path / _INDEX).exists():
-        path = path / _INDEX
-    if path.suffix == ".json":
-        names = set(json.loads(path.read_text())["weight_map"].values())
-        return [path.parent / name for name in sorted(names)]
-    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
-    if not files or not files[0].exists():
+    if path.is_dir():
+        path = _entry_of(path)
+    if not path.is_file():
         raise FileNotFoundError(f"there is no safetensors file at {path}")
-    return files
+    if path.suffix != ".json":
+        return [path]
+    names = set(json.loads(path.read_text())["weight_map"].values())
+    return [path.parent / name for name in sorted(names)]
+
+
+def _entry_of(folder: Path) -> Path:
+    """The file or index that `from_pretrained` would read. Any other may be a leftover."""
+    config = folder / "config.json"
+    if config.is_file() and (name := json.loads(config.read_text()).get("transformers_weights")):
+        return folder / str(name)
+    for name in _ENTRIES:
+        if (folder / name).is_file():
+            return folder / name
+    raise FileNotFoundError(
+        f"{folder} has neither {' nor '.join(_ENTRIES)}; pass the path of the file to load"
+    )
 
 
 def _own_index(sharding: Sharding | None) -> Any:
