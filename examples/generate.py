@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 import distgemm as dg
 
@@ -37,13 +37,14 @@ def main() -> None:
             model = AutoModelForCausalLM.from_config(config, dtype=dtype)
         dg.nn.parallelize(model, group)
         dg.nn.load_safetensors(model, folder)
+        if Path(folder, "generation_config.json").exists():
+            model.generation_config = GenerationConfig.from_pretrained(folder)
 
         tokenizer = AutoTokenizer.from_pretrained(folder)
         chat = [{"role": "user", "content": arguments.prompt}]
         prompt = tokenizer.apply_chat_template(
             chat, add_generation_prompt=True, return_tensors="pt"
         ).to(group.device)
-        torch.manual_seed(0)  # every rank has the same logits, and must draw the same tokens
         tokens = model.eval().generate(
             **prompt, max_new_tokens=arguments.tokens, do_sample=arguments.sample
         )

@@ -47,8 +47,6 @@ class LanguageModel(nn.Module):
         self.bytes, self.positions = nn.Embedding(BYTES, hidden), nn.Embedding(LONGEST, hidden)
         self.blocks = nn.Sequential(*(Block(hidden, dropout, group) for _ in range(2)))
         self.head = nn.Sequential(nn.RMSNorm(hidden), nn.Linear(hidden, BYTES))
-        # Embeddings, norms and the head are whole on every rank, but see only its tokens.
-        dg.nn.sum_gradients(self, group)
 
     def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         return self.head(self.blocks(self.bytes(tokens) + self.positions(positions)))
@@ -57,6 +55,7 @@ class LanguageModel(nn.Module):
 def train(group: dg.Group, steps: int, heads: int, dropout: float) -> None:
     torch.manual_seed(0)  # the same weights on every rank...
     model = LanguageModel(heads * HEAD_SIZE, dropout, group).to(group.device)
+    dg.nn.parallelize(model, group)
     torch.manual_seed(1 + group.rank)  # ...other dropout masks for other tokens...
     batches = torch.Generator().manual_seed(0)  # ...and the same batches
     text = torch.tensor(list(Path(__file__).read_bytes()))
@@ -76,7 +75,7 @@ def train(group: dg.Group, steps: int, heads: int, dropout: float) -> None:
         loss = dg.gemm_all_reduce(losses, weights[:, None], group)
 
         loss.backward()
-        norm = dg.nn.clip_grad_norm_(model.parameters(), 1.0, group=group)
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0).full_tensor()
         optimizer.step()
         optimizer.zero_grad()
         if group.rank == 0 and (step == 1 or step % 10 == 0):

@@ -1,5 +1,6 @@
 """Gives any world a torch DeviceMesh, for DTensor and torch.distributed.checkpoint."""
 
+import gc
 import json
 import secrets
 import socket
@@ -38,7 +39,20 @@ def device_mesh(
         group = _existing_group(world, ranks, device_type, shared_gpu) or _subgroup(
             world, ranks, backend, timeout
         )
-    return DeviceMesh.from_group(group, device_type)
+    return _programs_mesh(group, device_type) or DeviceMesh.from_group(group, device_type)
+
+
+def _programs_mesh(group: dist.ProcessGroup, device_type: str) -> DeviceMesh | None:
+    """The dimension that `group` is of a larger mesh, since FSDP joins only those of one mesh."""
+    if group is dist.group.WORLD and default_group_is_ours():
+        return None
+    # torch keeps no list of meshes, and a process group does not know its own.
+    for mesh in (found for found in gc.get_objects() if type(found) is DeviceMesh):
+        names = getattr(mesh, "_dim_group_names", [])
+        is_root = group.group_name in names and mesh._get_root_mesh() is mesh
+        if is_root and mesh.device_type == device_type and mesh.ndim > 1 and mesh.mesh_dim_names:
+            return mesh[mesh.mesh_dim_names[names.index(group.group_name)]]
+    return None
 
 
 def default_group_is_ours() -> bool:

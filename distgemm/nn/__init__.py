@@ -1,22 +1,29 @@
 """Tensor-parallel layers, and what training and saving them takes. See docs/layers.md."""
 
+from . import workarounds as _workarounds
 from .checkpoints import full_state_dict, load_safetensors
 from .experts import MixtureOfExperts
-from .gradients import clip_grad_norm_, sum_gradients
-from .linear import ColumnParallelLinear, RowParallelLinear
-from .mlp import GatedMLP
+from .fp8 import quantize_weights
+from .layers import ColumnParallelLinear, GatedMLP, RowParallelLinear
 from .plans import parallelize
-from .quantizing import quantize_weights
+from .replicas import sum_gradients
+from .styles import ColwiseParallel, RowwiseParallel, group_of
+from .training import clip_grad_norm_
 
 __all__ = [
     "ColumnParallelLinear",
+    "ColwiseParallel",
     "GatedMLP",
     "MixtureOfExperts",
     "RowParallelLinear",
+    "RowwiseParallel",
     "clip_grad_norm_",
     "full_state_dict",
+    "group_of",
     "load_safetensors",
     "parallelize",
     "quantize_weights",
     "sum_gradients",
 ]
+
+_workarounds.install()

@@ -9,24 +9,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
-from ..autograd.replicas import gather
-from .sharded import Sharding, shardings_of
+from .huggingface import converted
+from .parameters import gather_state, local, own_part, wrap
+from .training import first_layout
 
 _ENTRIES = "model.safetensors", "model.safetensors.index.json"
 
 
-@torch.no_grad()
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """A copy, on every rank's CPU, of the unsharded model's `state_dict`. All ranks must call."""
-    shardings, state = shardings_of(model), model.state_dict(keep_vars=True)
-    for key, value in state.items():
-        if sharding := shardings.get(key):
-            group, shape, dim = sharding
-            state[key] = gather(value.to(group.device), group, dim, shape[dim]).cpu()
-        elif isinstance(value, torch.Tensor):
-            state[key] = value.detach().to("cpu", copy=True)
-    return state
+    return gather_state(model.state_dict())
 
 
 @torch.no_grad()
@@ -36,16 +30,23 @@ def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
     Tensors keep the model's dtypes. Those on the meta device get memory on the group's device.
     If the checkpoint does not fit, this raises and the model is unchanged.
     """
-    shardings, state = shardings_of(model), model.state_dict(keep_vars=True)
-    with open_checkpoint(Path(path)) as stored:
-        if problems := _misfits(model, state, shardings, stored):
+    state = model.state_dict(keep_vars=True)
+    with open_checkpoint(Path(path)) as slices:
+        stored = slices
+        if _misfits(model, state, stored):
+            stored = converted(model, slices) or slices
+        if problems := _misfits(model, state, stored):
             more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
             raise ValueError(f"{path} does not fit the model: {'; '.join(problems[:5])}{more}")
-        groups = [sharding.group for sharding in shardings.values()]
-        _materialise(model, groups[0].device if groups else torch.get_default_device())
+        layout = first_layout(model)
+        _materialise(model, layout.group.device if layout else torch.get_default_device())
         for key, tensor in model.state_dict(keep_vars=True).items():
-            if key in stored:
-                read_own_part(tensor, stored[key], shardings.get(key))
+            if key in stored and tensor.numel():
+                # A slice of the whole file's mapping reads only the pages that are copied.
+                source = stored[key] if isinstance(stored[key], torch.Tensor) else stored[key][...]
+                if isinstance(tensor, DTensor) and not isinstance(source, DTensor):
+                    source = own_part(source, tensor)
+                local(tensor).copy_(local(source))
     model.load_state_dict({}, strict=False)  # runs the hooks of modules that follow a load
 
 
@@ -57,11 +58,6 @@ def open_checkpoint(path: Path) -> Iterator[dict[str, Any]]:
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(safe_open(file, "pt")) for file in _files(path)]
         yield {key: file.get_slice(key) for file in files for key in file.keys()}  # noqa: SIM118
-
-
-def read_own_part(target: torch.Tensor, stored: Any, sharding: Sharding | None) -> None:
-    if target.numel():
-        target.copy_(stored[_own_index(sharding)])
 
 
 def _files(path: Path) -> list[Path]:
@@ -88,18 +84,7 @@ def _entry_of(folder: Path) -> Path:
     )
 
 
-def _own_index(sharding: Sharding | None) -> Any:
-    if sharding is None:
-        return ...
-    group, shape, dim = sharding
-    sizes = group.split(shape[dim])
-    start = sum(sizes[: group.rank])
-    return (*[slice(None)] * dim, slice(start, start + sizes[group.rank]))
-
-
-def _misfits(
-    model: nn.Module, state: dict[str, Any], shardings: dict[str, Sharding], stored: dict[str, Any]
-) -> list[str]:
+def _misfits(model: nn.Module, state: dict[str, Any], stored: dict[str, Any]) -> list[str]:
     covered = {id(state[key]) for key in stored if key in state}  # tied weights are stored once
     buffers = dict(model.named_buffers(remove_duplicate=False))
     problems = [f"{key} is missing" for key, tensor in state.items() if id(tensor) not in covered]
@@ -107,8 +92,9 @@ def _misfits(
         f"{key} is unexpected" for key in stored if key not in state and key not in buffers
     ]
     for key in filter(stored.__contains__, state):
-        needed = shardings[key].shape if key in shardings else tuple(state[key].shape)
-        if (shape := tuple(stored[key].get_shape())) != needed:
+        given, needed = stored[key], tuple(state[key].shape)
+        shape = tuple(given.shape if isinstance(given, torch.Tensor) else given.get_shape())
+        if shape != needed:
             problems.append(f"{key} has shape {shape}, not {needed}")
     if not hasattr(model, "_init_weights"):
         problems += [
@@ -126,14 +112,15 @@ def _materialise(model: nn.Module, device: torch.device) -> None:
         unsaved = [module._buffers[name] for name in module._non_persistent_buffers_set]
         tables: tuple[dict[str, Any], ...] = module._parameters, module._buffers
         for table in tables:
-            for name, tensor in table.items():
+            for name, tensor in list(table.items()):
                 if tensor is None or not tensor.is_meta:
                     continue
                 if tensor not in real:
-                    real[tensor] = torch.empty_like(tensor, device=device)
+                    empty = torch.empty_like(local(tensor), device=device)
+                    real[tensor] = wrap(empty, tensor) if isinstance(tensor, DTensor) else empty
                     if isinstance(tensor, nn.Parameter):
                         real[tensor] = nn.Parameter(real[tensor], tensor.requires_grad)
-                table[name] = real[tensor]
+                setattr(module, name, real[tensor])
         if any(buffer is not None and buffer.is_meta for buffer in unsaved):
             # This is how Hugging Face models compute such buffers as their rotary frequencies.
             model._init_weights(module)  # type: ignore[operator]

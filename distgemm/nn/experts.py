@@ -5,14 +5,18 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.distributed.tensor import Shard
 
 from ..functional import mixture_of_experts
+from ..ops.distributed import check_group
 from ..runtime.group import Group
-from .linear import Device
-from .sharded import ShardedModule, Sharding
+from .forward import Layout, install, marked
+from .graph import Kind
+from .layers import Device, ParallelModule, allocate
+from .parameters import local
 
 
-class MixtureOfExperts(ShardedModule):
+class MixtureOfExperts(ParallelModule):
     """For each token, a weighted sum of gated MLPs. The input and result are this rank's tokens.
 
     Every rank holds a slice of each expert's intermediate features. `slabs` fixes how many parts
@@ -34,7 +38,8 @@ class MixtureOfExperts(ShardedModule):
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(group)
+        check_group(group)
+        super().__init__()
         inward = num_experts, intermediate_size, hidden_size
         if not all(isinstance(size, int) and size > 0 for size in inward):
             raise ValueError(
@@ -45,24 +50,21 @@ class MixtureOfExperts(ShardedModule):
             raise ValueError(f"slabs must be a positive integer or None, not {slabs!r}")
         self.num_experts, self.intermediate_size, self.hidden_size = inward
         self.slabs = slabs
-        self.shardings = {
-            "gate_proj": Sharding(group, inward, 1),
-            "up_proj": Sharding(group, inward, 1),
-            "down_proj": Sharding(group, (num_experts, hidden_size, intermediate_size), 2),
-        }
-        for name, (_, shape, dim) in self.shardings.items():
-            local = group.shard(torch.empty(shape, device="meta"), dim).shape
-            setattr(self, name, nn.Parameter(torch.empty(local, device=device, dtype=dtype)))
+        install(self, Layout(group, group.mesh, is_column=False, sequence_dim=0))
+        outward = num_experts, hidden_size, intermediate_size
+        self.gate_proj = allocate(inward, Shard(1), group, device, dtype)
+        self.up_proj = allocate(inward, Shard(1), group, device, dtype)
+        self.down_proj = allocate(outward, Shard(2), group, device, dtype)
         self.reset_parameters()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Draws each expert's gate, up and down as `nn.Linear` does, whatever the ranks."""
         for expert in range(self.num_experts):
-            for name, (group, (_, rows, columns), dim) in self.shardings.items():
-                own = self.get_parameter(name)[expert]
-                whole = nn.Linear(columns, rows, False, own.device, own.dtype).weight
-                own.copy_(group.shard(whole, dim - 1))
+            for weight, dim in (self.gate_proj, 0), (self.up_proj, 0), (self.down_proj, 1):
+                _, rows, columns = weight.shape
+                whole = nn.Linear(columns, rows, False, weight.device, weight.dtype).weight
+                local(weight)[expert].copy_(self.group.shard(whole, dim))
 
     @classmethod
     def from_weights(
@@ -83,10 +85,8 @@ class MixtureOfExperts(ShardedModule):
         device, dtype = options.pop("device", None), options.pop("dtype", None)
         count, intermediate_size, hidden_size = gate.shape
         layer = cls(hidden_size, intermediate_size, count, group=group, device="meta", **options)
-        layer.load_state_dict({"gate_proj": gate, "up_proj": up, "down_proj": down}, assign=True)
-        for parameter, whole in zip(layer.parameters(), (gate, up, down), strict=True):
-            parameter.requires_grad_(whole.requires_grad)
-        return layer.to(device=device, dtype=dtype)
+        layer._copy({"gate_proj": gate, "up_proj": up, "down_proj": down}, device, dtype)
+        return layer
 
     def forward(
         self,
@@ -100,10 +100,11 @@ class MixtureOfExperts(ShardedModule):
         A token with an index that is no expert's gets a result of NaN. `sizes` is every rank's
         number of tokens, if they are not divided by `group.split`.
         """
-        experts = self.gate_proj, self.up_proj, self.down_proj
-        return mixture_of_experts(
+        experts = [local(weight) for weight in (self.gate_proj, self.up_proj, self.down_proj)]
+        result = mixture_of_experts(
             x, expert_indices, expert_weights, experts, self.group, sizes=sizes, slabs=self.slabs
         )
+        return marked(result, self._layout, Kind.PART, Kind.PART, x, expert_weights)  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:
         return (

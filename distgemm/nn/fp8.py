@@ -1,17 +1,24 @@
-"""A layer's weight in FP8, and how an input is multiplied by it."""
+"""Converts a sharded model's weights to FP8 for inference, and quantizes their inputs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import nn
 
-from ..autograd.turns import reject
 from ..gemms.quantization import quantize
 from ..runtime.group import Group
+from ..spec.dtypes import DTYPES, is_supported
+from .parameters import local
+
+Model = TypeVar("Model", bound=nn.Module)
 
 # How the input is scaled, for each scaling of the weight.
 INPUT_SCALINGS = {"tensor": "row", "row": "row", "128x128": "1x128"}
+_NO_CHECKPOINTS = (
+    "has FP8 weights, whose scales belong to one rank's shard, so it cannot be saved or loaded; "
+    "do that before quantize_weights"
+)
 
 
 class Fp8Weight(nn.Module):
@@ -38,31 +45,101 @@ class Fp8Weight(nn.Module):
 
 
 def quantized_operands(
-    x: torch.Tensor, weight: Any, peers: Group | None
-) -> tuple[torch.Tensor, Any, dict[str, Any]]:
-    """`a`, `b` and the keywords, for an `Fp8Weight` or a list. `peers` share any error."""
-    is_list = isinstance(weight, list)
-    weights = weight if is_list else [weight]
+    x: torch.Tensor, weights: Sequence[Any], peers: Group | None, keywords: dict[str, Any]
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """`a` and `b`. Their scales are added to `keywords`, and `peers` share any error."""
     try:
-        a, a_scale = quantize(x, _input_scaling(weights))
+        for weight in weights:
+            if not isinstance(weight, Fp8Weight) or weight.scaling != weights[0].scaling:
+                raise ValueError("weights that share an input must be quantized together")
+        a, keywords["a_scale"] = quantize(x, INPUT_SCALINGS[weights[0].scaling])
         if x.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 "a layer with FP8 weights has no backward pass, but its input requires grad; "
                 "run it under torch.no_grad() or torch.inference_mode()"
             )
     except (TypeError, ValueError) as error:
-        reject(None if torch.compiler.is_compiling() else peers, error)
+        if peers is None or torch.compiler.is_compiling():
+            raise
+        peers.runtime.reject(error)
     kind = x.device.type
-    keywords = {
-        "a_scale": a_scale,
-        "b_scale": [entry.b_scale for entry in weights] if is_list else weight.b_scale,
-        "out_dtype": torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype,
+    is_autocast = torch.is_autocast_enabled(kind)
+    keywords["b_scale"] = [weight.b_scale for weight in weights]
+    keywords["out_dtype"] = torch.get_autocast_dtype(kind) if is_autocast else x.dtype
+    return a, [weight.b for weight in weights]
+
+
+def quantize_weights(model: Model, scaling: str = "row") -> Model:
+    """Replaces the weights of the column and row layers in `model` by FP8 ones, in place.
+
+    `scaling` is `"tensor"`, `"row"` or `"128x128"`. The layers then quantize their inputs, and have
+    no backward pass and no `state_dict`. If this raises, the model is unchanged.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
+    if scaling not in tuple(INPUT_SCALINGS):
+        choices = ", ".join(map(repr, INPUT_SCALINGS))
+        raise ValueError(f"scaling must be one of {choices}, not {scaling!r}")
+    # A language model's head decides the token, and is often its embedding too.
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    layers = {
+        name or type(layer).__name__: layer
+        for name, layer in model.named_modules()
+        if "_layout" in vars(layer) and hasattr(layer, "in_features") and layer is not head
     }
-    return a, [entry.b for entry in weights] if is_list else weight.b, keywords
+    if not layers:
+        raise ValueError(f"{type(model).__name__} has no parallel layers; call parallelize first")
+    for name, layer in layers.items():
+        _check(name, layer, scaling)
+    for layer in layers.values():
+        if not isinstance(_weights(layer)[0], Fp8Weight):
+            _convert(layer, scaling)
+    return model
 
 
-def _input_scaling(weights: Sequence[Any]) -> str:
-    for weight in weights:
-        if not isinstance(weight, Fp8Weight) or weight.scaling != weights[0].scaling:
-            raise ValueError("weights that share an input must be quantized together")
-    return INPUT_SCALINGS[weights[0].scaling]
+def _weights(layer: Any) -> list[Any]:
+    return list(layer.weight) if isinstance(layer.out_features, list | tuple) else [layer.weight]
+
+
+def _check(name: str, layer: nn.Module, scaling: str) -> None:
+    for weight in _weights(layer):
+        if isinstance(weight, Fp8Weight):
+            if weight.scaling != scaling:
+                raise ValueError(f"{name} is already quantized, with scaling={weight.scaling!r}")
+        elif weight.is_meta:
+            raise ValueError(f"{name} is on the meta device; load its weights first")
+        elif not is_supported(weight.dtype):
+            raise TypeError(f"{name} has dtype {weight.dtype}; use one of {', '.join(DTYPES)}")
+
+
+@torch.no_grad()
+def _convert(layer: Any, scaling: str) -> None:
+    parts = [local(weight) for weight in _weights(layer)]
+    if rows := layer._layout.own_rows:
+        parts = [part.narrow(0, *rows) for part in parts]
+    weights = [Fp8Weight(part, scaling) for part in parts]
+    del layer.weight
+    is_list = isinstance(layer.out_features, list | tuple)
+    layer.weight = nn.ModuleList(weights) if is_list else weights[0]
+    layer.requires_grad_(False)  # or the bias would make the next layer's input require grad
+    layer.register_state_dict_pre_hook(_refuse_saving)
+    layer.register_load_state_dict_pre_hook(_refuse_loading)
+
+
+def _refuse_saving(layer: nn.Module, prefix: str, _keep_vars: bool) -> None:
+    raise RuntimeError(f"{prefix[:-1] or type(layer).__name__} {_NO_CHECKPOINTS}")
+
+
+def _refuse_loading(
+    layer: nn.Module,
+    state: dict[str, Any],
+    prefix: str,
+    _metadata: object,
+    _strict: bool,
+    missing: list[str],
+    *_: object,
+) -> None:
+    """The model's other parameters can still be loaded, with `strict=False`."""
+    if any(key.startswith(f"{prefix}weight") for key in state):
+        raise RuntimeError(f"{prefix[:-1] or type(layer).__name__} {_NO_CHECKPOINTS}")
+    missing.append(f"{prefix}weight")

@@ -2,78 +2,121 @@
 
 import collections
 import fnmatch
+import logging
 import math
-import warnings
-import weakref
 import zlib
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from ..autograd.turns import from_every_rank, reject
+from .. import functional
 from ..errors import MismatchError
 from ..ops.distributed import check_group
 from ..runtime.group import Group
-from .gradients import sum_gradients
-from .linear import ColumnParallelLinear, ParallelLinear, RowParallelLinear
+from . import huggingface
+from .forward import Layout, embedding, install, layout_of, linear, marked
+from .fp8 import Model
+from .graph import Kind
+from .parameters import own_part, packed, place, shell
+from .replicas import checksum, compute_locally, declare, mesh_of, replicate
+from .styles import can_shard_embedding, group_of, take_over
+from .training import SameInputs
 
-Model = TypeVar("Model", bound=nn.Module)
+_log = logging.getLogger("distgemm")
+
+
+class _Style(NamedTuple):
+    is_column: bool
+    whole_features: bool = False
+    is_packed: bool = False
+
 
 # The names are those of Hugging Face's plans.
-_LAYERS: dict[str, tuple[type[ParallelLinear], dict[str, Any]]] = {
-    "colwise": (ColumnParallelLinear, {}),
-    "rowwise": (RowParallelLinear, {}),
-    "colwise_gather_output": (ColumnParallelLinear, {"gather_output": True}),
-    "rowwise_split_input": (RowParallelLinear, {"split_input": True}),
+_SHARDING = {
+    "colwise": _Style(True),
+    "unit_colwise": _Style(True),
+    "rowwise": _Style(False),
+    "unit_rowwise": _Style(False),
+    "packed_colwise": _Style(True, is_packed=True),
+    "packed_rowwise": _Style(False, is_packed=True),
+    "colwise_gather_output": _Style(True, whole_features=True),
+    "colwise_rep": _Style(True, whole_features=True),
+    "embedding_colwise": _Style(True, whole_features=True),
+    "rowwise_split_input": _Style(False, whole_features=True),
+    "rowwise_rep": _Style(False, whole_features=True),
+    "embedding_rowwise": _Style(False, whole_features=True),
 }
-_SUMMED = "replicated_with_grad_allreduce"
+_SUMMED, _EXPERTS, _LATENT = "replicated_with_grad_allreduce", "moe_tp_experts", "mla_kv_a_proj"
+_STYLES = (*_SHARDING, _SUMMED, _EXPERTS, _LATENT, "local_params", "replicate")
 _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
-_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
-def parallelize(model: Model, group: Group, plan: Mapping[str, str] | None = None) -> Model:
-    """Replaces the Linears that `plan` names by parallel layers. All ranks must call.
+class _Step(NamedTuple):
+    """What becomes of one module. Without a layout, it computes on its shards as it is."""
+
+    module: nn.Module
+    placements: dict[str, Placement]
+    layout: Layout | None
+
+
+def parallelize(
+    model: Model, group: Group | DeviceMesh, plan: Mapping[str, str] | None = None
+) -> Model:
+    """Shards the modules that `plan` names, and replicates the rest. All ranks must call.
 
     A key is a module's name, in which `*` stands for any one part. Without a plan, a Hugging Face
-    model's own `base_model_tp_plan` applies. If this raises, the model is unchanged.
+    model's own applies. What is already sharded keeps its parameters, and distgemm takes over its
+    GEMMs. If this raises, the model is unchanged.
     """
+    mesh = group if isinstance(group, DeviceMesh) else None
+    group = group_of(group) if isinstance(group, DeviceMesh) else group
     check_group(group)
+    if not isinstance(model, nn.Module):
+        group.runtime.reject(TypeError(f"model must be an nn.Module, not {type(model).__name__}"))
+    mesh = mesh_of(model) or mesh or group.mesh
+    was_sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
     try:
-        styles = _match(model, _own_plan(model) if plan is None else plan)
-        styles = _without_tied(model, styles)
-        _check_heads(model, styles, group.size)
+        is_stock = plan is None
+        if plan is None:
+            plan = {} if was_sharded else huggingface.stock_plan(model)
+        styles = _match(model, plan, is_stock)
+        steps = _without_conflicts(model, dict(_steps(model, styles, is_stock, group, mesh)))
+        groups = _share_heads(model, steps, group)
+        _check_outcome(model, steps, was_sharded)
+        huggingface.rehearse(model, _local_shapes(steps, mesh), groups)
     except (TypeError, ValueError) as error:
-        reject(group, error)
+        group.runtime.reject(error)
     _check_ranks_agree(model, styles, group)
 
-    # A module under two names must remain one. The keys are weak so that whole weights are freed.
-    layers: weakref.WeakKeyDictionary[nn.Module, ParallelLinear] = weakref.WeakKeyDictionary()
+    for name, module in model.named_modules():
+        take_over(module, group, name)
+    for attention, count in groups.items():
+        attention.num_key_value_groups = count  # type: ignore[assignment]
+    while steps:
+        _apply(steps.pop(next(iter(steps))), group, mesh)
+    summed = [model.get_submodule(name) for name, style in styles.items() if style == _SUMMED]
+    summed += huggingface.unhook_replicas(model)
     for name, style in styles.items():
-        module = model.get_submodule(name)
-        if style == _SUMMED:
-            sum_gradients(module, group)
-        elif isinstance(module, nn.Linear):
-            if module not in layers:
-                kind, options = _LAYERS[style]
-                layers[module] = kind.from_linear(module, group=group, **options)
-            model.set_submodule(name, layers[module])
+        if style in (_EXPERTS, _LATENT):
+            forward = _experts if style == _EXPERTS else _latent
+            module = model.get_submodule(name)
+            install(module, Layout(group, mesh, False, whole_features=True, name=name), forward)
+            if style == _LATENT:
+                parent: Any = model.get_submodule(name.rpartition(".")[0])
+                vars(module)["_shared_features"] = parent.qk_rope_head_dim
+    replicate(model, group, mesh)
+    for module in summed:
+        declare(module)
+    huggingface.announce(model, group, mesh)
+    _guard_tokens(model, group)
+    _report(model, group)
     return model
-
-
-def _own_plan(model: nn.Module) -> dict[str, str]:
-    plan = getattr(getattr(model, "config", None), "base_model_tp_plan", None)
-    if not plan:
-        raise ValueError(f"{type(model).__name__} has no base_model_tp_plan, so pass a plan")
-    base = getattr(model, "base_model", model)
-    prefix = next(f"{name}." for name, module in model.named_modules() if module is base)
-    return {
-        (prefix + pattern).removeprefix("."): style
-        for pattern, style in plan.items()
-        if style != "embedding_rowwise"  # an embedding gives the same result when left whole
-    }
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -81,43 +124,118 @@ def _matches(name: str, pattern: str) -> bool:
     return len(parts) == len(wanted) and all(map(fnmatch.fnmatchcase, parts, wanted))
 
 
-def _match(model: nn.Module, plan: Mapping[str, str]) -> dict[str, str]:
-    """The style of each module that the plan names, under every name that the module has."""
+def _match(model: nn.Module, plan: Mapping[str, str], is_stock: bool) -> dict[str, str]:
+    """The style of each module or parameter that the plan names, under its first name."""
     if not isinstance(plan, Mapping) or not all(isinstance(pattern, str) for pattern in plan):
         raise TypeError(f"plan must map patterns of module names to styles, not be {plan!r:.200}")
-    modules = list(model.named_modules(remove_duplicate=False))[1:]
-    chosen: dict[nn.Module, str] = {}
+    targets: list[tuple[str, Any]] = list(model.named_modules(remove_duplicate=False))[1:]
+    targets += model.named_parameters(remove_duplicate=False)
+    first_names = {id(module): name for name, module in model.named_modules()}
+    prefix = huggingface.wrapper_prefix(model)
+    chosen: dict[str, str] = {}
     for pattern, style in plan.items():
-        if style not in (known := (*_LAYERS, _SUMMED)):
-            raise ValueError(f"{pattern!r} has unknown style {style!r}; use {', '.join(known)}")
-        matched = [(name, module) for name, module in modules if _matches(name, pattern)]
-        if not matched:
+        matched = [
+            first_names.get(id(target), name)
+            for name, target in targets
+            if _matches(name, pattern) or (prefix and _matches(name, prefix + pattern))
+        ]
+        if not matched and not is_stock:  # a stock plan covers every form of its model
             raise ValueError(f"{pattern!r} matches no module of {type(model).__name__}")
-        for name, module in matched:
-            if chosen.setdefault(module, style) != style:
-                raise ValueError(f"the plan makes {name} both {chosen[module]} and {style}")
-            if style != _SUMMED and type(module).forward is not nn.Linear.forward:
-                raise TypeError(
-                    f"{style} needs an nn.Linear, but {name} is {type(module).__name__}"
-                )
-    return {name: chosen[module] for name, module in modules if module in chosen}
+        if matched and style not in _STYLES:
+            raise ValueError(f"{pattern!r} has unknown style {style!r}; use {', '.join(_STYLES)}")
+        for name in matched:
+            if chosen.setdefault(name, style) != style:
+                raise ValueError(f"the plan makes {name} both {chosen[name]} and {style}")
+    return chosen
 
 
-def _without_tied(model: nn.Module, styles: dict[str, str]) -> dict[str, str]:
-    owners = collections.Counter(
-        id(parameter) for module in model.modules() for parameter in module.parameters(False)
-    )
-    kept = {}
-    for name, style in styles.items():
-        parameters = model.get_submodule(name).parameters()
-        if style == _SUMMED or all(owners[id(parameter)] == 1 for parameter in parameters):
-            kept[name] = style
-        elif style in ("colwise", "rowwise"):  # the other styles look the same from outside
-            warnings.warn(f"{name} has a tied weight, so it stays whole", stacklevel=3)
-    return kept
+def _steps(
+    model: nn.Module, styles: dict[str, str], is_stock: bool, group: Group, mesh: DeviceMesh
+) -> Iterator[tuple[str, _Step]]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name, word in styles.items():
+        if (style := _SHARDING.get(word)) is None:
+            continue
+        if name not in modules:
+            owner, _, attribute = name.rpartition(".")
+            parameter = model.get_parameter(name)
+            if not style.whole_features and not isinstance(parameter, DTensor):
+                placement = _placement(name, parameter, style, group)
+                yield name, _Step(modules[owner], {attribute: placement}, None)
+            continue
+        for part, module in huggingface.with_adapters(name, modules[name], *style[:2]):
+            is_embedding = isinstance(module, nn.Embedding)
+            if layout_of(module) or isinstance(module._parameters.get("weight"), DTensor):
+                continue
+            if problem := _obstacle(module, style, group):
+                if style.whole_features and (is_stock or is_embedding):
+                    continue  # it gives the same result when left whole
+                raise TypeError(f"{word} needs an nn.Linear, but {part} {problem}")
+            kept = style._replace(is_column=style.is_column != is_embedding)
+            placements = {
+                key: _placement(f"{part}.{key}", parameter, kept, group)
+                for key, parameter in module._parameters.items()
+                if parameter is not None
+                and (key == "weight" or (key == "bias" and not is_embedding))
+            }
+            whole = style.whole_features or (is_embedding and not style.is_column)
+            layout = Layout(group, mesh, style.is_column, whole_features=whole, name=part)
+            yield part, _Step(module, placements, layout)
 
 
-def _head_size(attention: nn.Module, output: nn.Linear | None) -> int | None:
+def _obstacle(module: nn.Module, style: _Style, group: Group) -> str | None:
+    if isinstance(module, nn.Embedding):
+        if style.is_packed or not can_shard_embedding(module, group):
+            return "is an embedding that cannot be divided in that way"
+    elif type(module).forward is not nn.Linear.forward:
+        return f"is {type(module).__name__}"
+    if "weight" not in module._parameters:
+        if style.is_packed or isinstance(module, nn.Embedding):
+            return "is pruned or parametrised"
+    elif type(module.weight) is not nn.Parameter:
+        return "has a weight that is not a plain parameter"
+    return "has a forward of its own" if "forward" in vars(module) else None
+
+
+def _placement(name: str, parameter: torch.Tensor, style: _Style, group: Group) -> Placement:
+    if parameter.dim() == 1 and not style.is_column:
+        return Replicate()
+    dim = max(parameter.dim() - (2 if style.is_column else 1), 0)
+    if not style.is_packed:
+        return Shard(dim)
+    if parameter.shape[dim] % (2 * group.size):
+        raise ValueError(
+            f"{name} packs two weights in {parameter.shape[dim]} features, which {group.size} "
+            "ranks cannot share equally"
+        )
+    return packed(dim)
+
+
+def _without_conflicts(model: nn.Module, steps: dict[str, _Step]) -> dict[str, _Step]:
+    """A tied weight is sharded only if all its modules divide it in the same way."""
+    owners = collections.defaultdict(list)
+    for module in model.modules():
+        for key, parameter in module._parameters.items():
+            owners[id(parameter)].append((module, key))
+    while True:
+        wanted = {(s.module, key): how for s in steps.values() for key, how in s.placements.items()}
+        conflicts = [
+            name
+            for name, step in steps.items()
+            for key, placement in step.placements.items()
+            if any(wanted.get(o) != placement for o in owners[id(step.module._parameters[key])])
+        ]
+        if not conflicts:
+            return steps
+        optional = [n for n in conflicts if (layout := steps[n].layout) and layout.whole_features]
+        if not optional:
+            raise ValueError(
+                f"{conflicts[0]} shares a weight with a module that the plan divides differently"
+            )
+        steps = {name: step for name, step in steps.items() if name not in optional}
+
+
+def _head_size(attention: nn.Module, output: Any) -> int | None:
     """Known from the attributes that attention modules customarily have."""
     for name in _HEAD_SIZES + _HEAD_COUNTS:
         if isinstance(value := getattr(attention, name, None), int) and value > 0:
@@ -127,46 +245,146 @@ def _head_size(attention: nn.Module, output: nn.Linear | None) -> int | None:
     return None
 
 
-def _check_heads(model: nn.Module, styles: dict[str, str], ranks: int) -> None:
-    def linears(wanted: str) -> dict[str, Any]:
-        return {n: model.get_submodule(n) for n, style in styles.items() if style == wanted}
+def _share_heads(model: nn.Module, steps: dict[str, _Step], group: Group) -> dict[nn.Module, int]:
+    """Raises if a head would be cut, but gives a key head to several ranks if there are too few.
 
-    outputs = {name.rpartition(".")[0]: linear for name, linear in linears("rowwise").items()}
-    heads = {}
-    for name, linear in linears("colwise").items():
-        parent = name.rpartition(".")[0]
-        size = _head_size(model.get_submodule(parent), outputs.get(parent))
-        if size and linear.out_features % size == 0:
-            heads[name] = linear.out_features // size
-    if cut := [name for name, count in heads.items() if count % ranks]:
-        common, name = math.gcd(*heads.values()), min(cut, key=heads.__getitem__)
-        working = ", ".join(str(count) for count in range(1, common + 1) if common % count == 0)
+    Returns the number of query heads for each key head, for the modules in which that changes.
+    """
+    blocks: dict[nn.Module, dict[str, _Step]] = collections.defaultdict(dict)
+    for name, step in steps.items():
+        if step.layout and not step.layout.whole_features and isinstance(step.module, nn.Linear):
+            parent = name.removesuffix(".base_layer").partition(".lora_")[0].rpartition(".")[0]
+            blocks[model.get_submodule(parent)][name] = step
+    heads, shared, groups = {}, set(), {}
+    for attention, block in blocks.items():
+        rows = [step.module for step in block.values() if not step.layout.is_column]  # type: ignore[union-attr]
+        size = _head_size(attention, rows[0] if rows else None)
+        for name, (module, _, layout) in block.items() if size else ():
+            assert layout is not None
+            features: Any = module.out_features if layout.is_column else module.in_features
+            if features % size or (layout.is_column and hasattr(attention, "kv_b_proj")):
+                continue  # latent attention has heads of several sizes, so its output must tell
+            count = heads[name] = features // size
+            queries = count * getattr(attention, "num_key_value_groups", 0)
+            if queries and {"k_proj", "v_proj"} & set(name.split(".")):
+                shared.add(name)
+                if 0 < count < group.size and group.size % count == 0:
+                    layout = Layout(group, layout.mesh, True, name=name, own_rows=(
+                        group.rank * count // group.size * size, size))  # fmt: skip
+                    placements = dict.fromkeys(steps[name].placements, Replicate())
+                    steps[name] = _Step(module, placements, layout)  # type: ignore[arg-type]
+                    groups[attention] = queries // group.size
+
+    def cut_by(ranks: int) -> list[str]:
+        return [
+            n for n, count in heads.items() if count % ranks and (n not in shared or ranks % count)
+        ]
+
+    if cut := cut_by(group.size):
+        name = min(cut, key=heads.__getitem__)
+        working = [str(ranks) for ranks in range(1, max(heads.values()) + 1) if not cut_by(ranks)]
         raise ValueError(
-            f"{ranks} ranks would cut an attention head of {name}, which has {heads[name]}; "
-            f"the rank counts that work are {working}"
+            f"{group.size} ranks would cut an attention head of {name}, which has {heads[name]}; "
+            f"the rank counts that work are {', '.join(working)}"
         )
+    return groups
 
 
-def _checksum(tensor: torch.Tensor) -> int:
-    """Of the wrapping sums of the rows and columns, so that little has to leave the device."""
-    checksum = zlib.crc32(repr((tensor.shape, tensor.dtype)).encode())
-    if tensor.is_meta or tensor.numel() == 0:
-        return checksum
-    bits = tensor.detach().flatten().contiguous()
-    bits = bits.view(_BITS[min(4, tensor.element_size())]).view(math.prod(tensor.shape[:1]), -1)
-    for dim in (0, 1):
-        checksum = zlib.crc32(bits.sum(dim, dtype=bits.dtype).cpu().numpy().tobytes(), checksum)
-    return checksum
+def _check_outcome(model: nn.Module, steps: dict[str, _Step], was_sharded: bool) -> None:
+    if any(isinstance(module, FSDPModule) for module in model.modules()):
+        sharded = (p for p in model.parameters() if isinstance(p, DTensor))
+        if not any(parameter.device_mesh.ndim > 1 for parameter in sharded):
+            raise ValueError("call parallelize before fully_shard")
+    if not steps and not was_sharded:
+        raise ValueError(f"the plan shards none of the parameters of {type(model).__name__}")
+
+
+def _local_shapes(steps: dict[str, _Step], mesh: DeviceMesh) -> dict[Any, torch.Size]:
+    """By module and name, for the parameters whose sharding the surrounding code will notice."""
+    shapes = {}
+    for module, placements, layout in steps.values():
+        for key, placement in placements.items() if not (layout and layout.whole_features) else ():
+            whole = torch.empty(getattr(module, key).shape, device="meta")
+            part = own_part(whole, shell(whole, mesh, [placement]))
+            if layout and layout.own_rows:
+                part = part.narrow(0, *layout.own_rows)
+            shapes[module, key] = part.shape
+    return shapes
 
 
 def _check_ranks_agree(model: nn.Module, styles: dict[str, str], group: Group) -> None:
-    def compare(checksum: int, what: str, remedy: str) -> None:
-        checksums = from_every_rank(group, "parallelize", "setting up", checksum)
-        if others := [rank for rank, other in enumerate(checksums) if other != checksums[0]]:
+    def compare(number: int, what: str, remedy: str) -> None:
+        numbers = group.runtime.from_every_rank("parallelize", number)
+        if others := [rank for rank, other in enumerate(numbers) if other != numbers[0]]:
             raise MismatchError(f"{what} differs between rank 0 and rank {others[0]}; {remedy}")
 
-    parameters = dict(model.named_parameters())
-    outline = zlib.crc32(repr((styles, list(parameters))).encode())
+    parameters = {n: p for n, p in model.named_parameters() if not isinstance(p, DTensor)}
+    outline = zlib.crc32(repr((sorted(styles.items()), list(parameters))).encode())
     compare(outline, "the model or the plan", "every rank must pass the same")
     for name, parameter in parameters.items():
-        compare(_checksum(parameter), name, "load the same weights, or use the same seed")
+        compare(checksum(parameter), name, "load the same weights, or use the same seed")
+
+
+def _apply(step: _Step, group: Group, mesh: DeviceMesh) -> None:
+    module, placements, layout = step
+    if layout is None:
+        compute_locally(module, group)
+    else:
+        install(module, layout, embedding if isinstance(module, nn.Embedding) else linear)
+    for key, placement in placements.items():
+        place(module, key, mesh, placement)
+
+
+def _shared(x: Any, layout: Layout) -> Any:
+    """For a tensor that every rank holds, and goes on to apply to its own shard."""
+    if not (isinstance(x, torch.Tensor) and x.requires_grad):
+        return x
+    return marked(functional.sum_gradient(x, layout.group), layout, Kind.PART, Kind.WHOLE, x)
+
+
+def _experts(module: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Each rank runs its slice of every expert, and the results are summed."""
+    layout = module._layout
+    keywords = {key: _shared(value, layout) for key, value in keywords.items()}
+    part = type(module).forward(module, *(_shared(x, layout) for x in arguments), **keywords)
+    return marked(functional.all_reduce(part, layout.group), layout, Kind.WHOLE, Kind.PART, part)
+
+
+def _latent(module: Any, x: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
+    """In latent attention, the last features of this projection are a key that all heads share."""
+    result = type(module).forward(module, x, *arguments, **keywords)
+    if not result.requires_grad:
+        return result  # type: ignore[no-any-return]
+    latent, key = result.tensor_split([result.shape[-1] - module._shared_features], -1)
+    joined = torch.cat([latent, _shared(key, module._layout)], -1)
+    # Of both kinds, and right for either use.
+    return marked(joined, module._layout, Kind.PART, Kind.WHOLE, result)  # type: ignore[no-any-return]
+
+
+def _guard_tokens(model: nn.Module, group: Group) -> None:
+    layouts = [layout for module in model.modules() if (layout := layout_of(module))]
+    first = next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
+    if first is None or group.size == 1:
+        return
+    if layout_of(first) or all(layout.sequence_dim is None for layout in layouts):
+        hooks = first._forward_pre_hooks.values()
+        if not any(isinstance(hook, SameInputs) for hook in hooks):
+            first.register_forward_pre_hook(SameInputs(group))
+
+
+def _report(model: nn.Module, group: Group) -> None:
+    def is_sharded(parameter: torch.Tensor) -> bool:
+        placements = parameter.placements if isinstance(parameter, DTensor) else ()
+        return not all(placement.is_replicate() for placement in placements)
+
+    total = sum(parameter.numel() for parameter in model.parameters())
+    sharded = sum(parameter.numel() for parameter in model.parameters() if is_sharded(parameter))
+    if group.rank == 0 and group.size > 1:
+        # A warning, because logging shows nothing milder unless the program sets it up.
+        _log.warning(
+            "distgemm: %.1f%% of the %s parameters of %s are sharded over %d ranks",
+            math.floor(1000 * sharded / max(total, 1)) / 10,
+            f"{total:,}",
+            type(model).__name__,
+            group.size,
+        )

@@ -66,7 +66,10 @@ class Case:
         return result.detach()
 
     def gradients(self):
-        return [tensor.grad for tensor in (self.x, self.weights, *self.layer.parameters())]
+        of_experts = [
+            p.grad if p.grad is None else p.grad.to_local() for p in self.layer.parameters()
+        ]
+        return [self.x.grad, self.weights.grad, *of_experts]
 
     def check(self, result):
         x, indices, weights, seed = self.tokens
@@ -194,7 +197,7 @@ def experts_as_a_module(group, numbers):
     assert [state[name].shape for name in NAMES] == [whole[name].shape for name in NAMES]
     twin.load_state_dict(state)
     for loaded, parameter in zip(twin.parameters(), layer.parameters(), strict=True):
-        assert_exact(loaded, parameter)
+        assert_exact(loaded.to_local(), parameter.to_local())
 
     for parameter in layer.parameters():
         parameter.grad = torch.ones_like(parameter)

@@ -38,7 +38,7 @@ def assert_step_matches(group, plain, mlp, x, seed, result, shard):
     expected.backward(seed.float())
     assert_near(result, group.shard(expected))
     assert_near(shard.grad, group.shard(x.grad))
-    assert_same_gradients(mlp, plain, group, assert_near)
+    assert_same_gradients(mlp, plain, assert_near)
     assert_on_best_backend(group)
 
 
@@ -96,5 +96,7 @@ def training(group, numbers):
     assert_on_best_backend(group)
 
 
+CASES = [first_use_in_backward, captured, llama, training]
+
 if __name__ == "__main__":
-    main([first_use_in_backward, captured, llama, training])
+    main(CASES)

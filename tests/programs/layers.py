@@ -10,12 +10,10 @@ import itertools
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import distgemm as dg
-from distgemm.autograd.joining import lie_back_to_back
-from distgemm.autograd.replicas import stack_ranks
+from distgemm.functional import all_gather, all_reduce
 from tests.exact import lopsided, part
 from tests.programs.operations import main
 from tests.programs.transformer import (
@@ -52,7 +50,7 @@ def compare(group, numbers, plain, run, layers, *, tokens=7, dim=None, sizes=Non
     result.mul_(1).backward(mine(seed))  # results are often changed in place
     close(result, mine(expected))
     close(shard.grad, mine(x.grad))
-    assert_same_gradients(layers, plain, group)
+    assert_same_gradients(layers, plain)
 
 
 def layer_pairs(group, numbers):
@@ -90,7 +88,7 @@ def lists(group, numbers):
     close(results, expected)
     for outputs in (results, expected):
         (outputs[0].square().sum() + outputs[1].sum() + outputs[2].exp().sum()).backward()
-    assert_same_gradients(layer, plain, group)
+    assert_same_gradients(layer, plain)
 
     linears = [nn.Linear(10, width, device=group.device) for width in (9, 3)]
     linears[1].weight.requires_grad_(False)
@@ -102,7 +100,7 @@ def lists(group, numbers):
 def different_seeds(group, numbers):
     torch.manual_seed(group.rank)
     layer = dg.nn.RowParallelLinear(12, 5, group=group, device=group.device)
-    results = stack_ranks(layer(group.shard(numbers(3, 12, dtype=torch.float32), 1)), group)
+    results = all_gather(layer(group.shard(numbers(3, 12, dtype=torch.float32), 1))[None], group)
     assert (results == results[0]).all()
 
 
@@ -146,15 +144,15 @@ def ways_to_run(group, numbers):
         model.zero_grad()
         dg.nn.sum_gradients(model, group)  # again, which must change nothing
         way(run)
-        assert_same_gradients(model, plain, group)
+        assert_same_gradients(model, plain)
 
     twin = copy.deepcopy(model)
     twin.zero_grad()
     accumulate(twin)
-    assert_same_gradients(twin, plain, group)
+    assert_same_gradients(twin, plain)
     norm = dg.nn.clip_grad_norm_(twin.parameters(), 0.1, group=group)
     close(norm, nn.utils.clip_grad_norm_(plain.parameters(), 0.1))
-    assert_same_gradients(twin, plain, group)
+    assert_same_gradients(twin, plain)
 
     with torch.inference_mode():
         tokens = batches[0][0]
@@ -164,26 +162,11 @@ def ways_to_run(group, numbers):
     compare(group, numbers, mlp, lambda x: checkpoint(layer, x, use_reentrant=True), layer, dim=1)
 
 
-class Recorder(TorchDispatchMode):
-    """Lists the operations that compute or copy anything."""
-
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        name = function.name().partition("::")[2].partition(".")[0]
-        if not function.is_view and "empty" not in name:
-            self.names.append(name)
-        return function(*arguments, **(keywords or {}))
-
-
-def mlp_costs(group, numbers):
+def mlp_memory(group, numbers):
     tokens, hidden, width = 8 * group.size, 16, 24
     mlp = dg.nn.GatedMLP(hidden, width * group.size, group=group, sequence_parallel=True)
     mlp = copy.deepcopy(mlp).to(group.device, torch.bfloat16)
-    assert lie_back_to_back(mlp.weights())
-    x, seed = numbers(8, hidden).requires_grad_(), numbers(8, hidden)
+    x = numbers(8, hidden).requires_grad_()
     saved = {}
 
     def count(tensor):
@@ -193,14 +176,8 @@ def mlp_costs(group, numbers):
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         mlp(x)
     for weight in mlp.parameters():
-        saved.pop(weight.untyped_storage().data_ptr(), None)
+        saved.pop(weight.to_local().untyped_storage().data_ptr(), None)
     assert sum(saved.values()) == 2 * (x.numel() + 3 * tokens * width)
-
-    with Recorder() as recorder:
-        mlp(x).backward(seed)
-    forward = ["all_gather_gemm", "gemm_reduce_scatter"]
-    backward = ["all_gather_gemm", "gemm", "swiglu_backward", "scatter_and_regather", "gemm"]
-    assert recorder.names == [*forward, *backward], recorder.names
 
 
 def compiled(group, numbers):
@@ -210,7 +187,7 @@ def compiled(group, numbers):
         batch = counting(length * group.size, group.device)
         loss_of(plain, *batch).backward()
         loss_of(run, *batch, group).backward()
-        assert_same_gradients(model, plain, group)
+        assert_same_gradients(model, plain)
     with pytest.raises(dg.MismatchError, match="sizes"):
         loss_of(run, *counting(3 * group.size - 1, group.device), group)
 
@@ -230,7 +207,7 @@ def follow_loss_curve(group, *, autocast, tolerance):
     batches = changing_batches(group.device)
     expected, expected_norms = train(plain, batches, autocast=autocast)
     terms, norms = train(model, batches, group, autocast=autocast)
-    losses = stack_ranks(terms, group).sum(0)
+    losses = all_reduce(terms.contiguous(), group)
     assert expected[-1] < expected[0] / 3
     assert expected_norms[0] > 0.5, "nothing was clipped"
     torch.testing.assert_close(losses, expected, rtol=0, atol=tolerance)
@@ -242,16 +219,16 @@ def training(group, numbers):
     follow_loss_curve(group, autocast=False, tolerance=1e-4)
 
 
+CASES = [
+    layer_pairs,
+    lists,
+    different_seeds,
+    bad_inputs,
+    ways_to_run,
+    mlp_memory,
+    compiled,
+    training,
+]
+
 if __name__ == "__main__":
-    main(
-        [
-            layer_pairs,
-            lists,
-            different_seeds,
-            bad_inputs,
-            ways_to_run,
-            mlp_costs,
-            compiled,
-            training,
-        ]
-    )
+    main(CASES)

@@ -1,34 +1,30 @@
-"""Checks `parallelize` and checkpoints, on whatever ranks it is started on.
-
-Usage: FOLDER=... models.py [SECTION...]. `save` leaves in that folder what `load` reads.
-"""
+"""Checks `parallelize` and whole checkpoints, on 2 or 3 ranks."""
 
 import copy
+import logging.handlers
 import os
-from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import save_file
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 import distgemm as dg
-from distgemm.autograd.joining import lie_back_to_back
 from tests.programs.operations import main
 from tests.programs.transformer import (
     Transformer,
     assert_same_gradients,
     close,
     counting,
+    equal,
     loss_of,
     pair_of_models,
+    shared_folder,
+    wait_for_all,
+    whole,
 )
-
-
-def folder():
-    return Path(os.environ["FOLDER"])
 
 
 def small(family, **changes):
@@ -53,30 +49,51 @@ def prompt(group):
     return counting(9, group.device)[0].T.contiguous()
 
 
-def families(group, numbers):
+def pair(family, group, **changes):
+    plain = small(family, **changes).to(group.device)
+    return plain, dg.nn.parallelize(copy.deepcopy(plain), group)
+
+
+def assert_acts_like(model, plain, group):
     tokens = prompt(group)
+    results = [each(tokens, labels=tokens, use_cache=False) for each in (model, plain)]
+    close(results[0].logits, results[1].logits)
+    for result in results:
+        result.loss.backward()
+    assert_same_gradients(model, plain)
+    with torch.no_grad():
+        close(model(tokens).logits, results[1].logits)
+
+
+def is_untouched(model):
+    return all(type(parameter) is nn.Parameter for parameter in model.parameters())
+
+
+def families(group, numbers):
     for family, changes in [
         ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+        ("llama", {"num_key_value_heads": 1, "attention_bias": True}),
         ("qwen3", {}),
         ("phi3", {}),
+        ("apertus", {}),  # whose plan forgets the activation's parameters
     ]:
-        plain = small(family, **changes).to(group.device)
-        model = copy.deepcopy(plain)
-        assert dg.nn.parallelize(model, group) is model
-        assert isinstance(model.model.layers[1].mlp.down_proj, dg.nn.RowParallelLinear)
+        plain, model = pair(family, group, **changes)
+        down = model.model.layers[1].mlp.down_proj
+        assert type(down) is nn.Linear
+        assert down.weight.to_local().shape[1] == group.split(112)[group.rank]
+        assert all(isinstance(parameter, DTensor) for parameter in model.parameters())
         model.gradient_checkpointing_enable()
-        results = [each(tokens, labels=tokens, use_cache=False) for each in (model, plain)]
-        close(results[0].logits, results[1].logits)
-        for result in results:
-            result.loss.backward()
-        assert_same_gradients(model, plain, group)
-        close(
-            dg.nn.clip_grad_norm_(model.parameters(), 1.0, group=group),
-            nn.utils.clip_grad_norm_(plain.parameters(), 1.0),
-        )
+        for _ in range(2):  # the second adds to the first
+            assert_acts_like(model, plain, group)
+        norms = [
+            nn.utils.clip_grad_norm_(m.parameters(), 1.0, foreach=True) for m in (model, plain)
+        ]
+        close(whole(norms[0]), norms[1])
+        options = {"max_new_tokens": 4, "do_sample": False}
+        equal(*(m.eval().generate(prompt(group), **options) for m in (model, plain)))
 
 
-def plans(group, numbers):
+def refusals(group, numbers):
     model = small("llama", tie_word_embeddings=True).to(group.device)
     mlp = {"model.layers.*.mlp.*_proj": "colwise_gather_output"}
     for kind, text, plan in [
@@ -84,31 +101,82 @@ def plans(group, numbers):
         (ValueError, "'layers.*.mlp' matches no module", mlp | {"layers.*.mlp": "colwise"}),
         (ValueError, "both", mlp | {"model.layers.1.mlp.down_proj": "rowwise"}),
         (TypeError, "model.norm is LlamaRMSNorm", mlp | {"model.norm": "colwise"}),
-        (dg.MismatchError, "the model or the plan differs", {"model.layers.0.mlp.up*": "colwise"}),
+        (ValueError, "lm_head shares a weight", {"lm_head": "colwise"}),
+        (ValueError, "shards none of the parameters", {"lm_head": "colwise_gather_output"}),
+        (ValueError, r"layers\.0\.mlp would fail", {"model.layers.0.mlp.up*": "colwise"}),
+        (dg.MismatchError, "the model or the plan", {"model.layers.0.mlp.up*": "colwise_rep"}),
     ]:
         with pytest.raises(kind, match=text):
             dg.nn.parallelize(model, group, plan if group.rank == 1 else mlp)
     with pytest.raises(ValueError, match="has no base_model_tp_plan"):
         dg.nn.parallelize(nn.Sequential(), group)
-    awkward = small("llama", hidden_size=70, num_attention_heads=70, num_key_value_heads=35)
-    with pytest.raises(ValueError, match=r"k_proj, which has 35; .* work are 1, 5, 7, 35"):
-        dg.nn.parallelize(awkward, group)
-
     changed = copy.deepcopy(model)
     changed.model.layers[1].mlp.up_proj.weight.data[3, 5] += 1e-6 * (group.rank == 1)
     with pytest.raises(dg.MismatchError, match=r"1\.mlp\.up_proj\.weight differs .* rank 1"):
         dg.nn.parallelize(changed, group)
-    for untouched in (model, changed, awkward):
-        assert not any(isinstance(m, dg.nn.ColumnParallelLinear) for m in untouched.modules())
+    assert is_untouched(model)
+    assert is_untouched(changed)
 
-    model.model.layers[1].mlp.up_proj = model.model.layers[0].mlp.up_proj
-    expected = model(prompt(group)).logits
-    dg.nn.parallelize(model, group, mlp | {"lm_head": "colwise_gather_output"})
+    heads = {"hidden_size": 70, "num_attention_heads": 35, "num_key_value_heads": 7}
+    for text, awkward in [
+        ("k_proj, which has 7; .* work are 1, 7, 35", small("llama", **heads)),
+        ("would cut an attention head", small("gpt_neox", **heads | {"head_dim": 2})),
+        ("q_norm would fail", small("cohere", use_qk_norm=True)),
+    ]:
+        with pytest.raises(ValueError, match=text):
+            dg.nn.parallelize(awkward, group)
+        assert is_untouched(awkward)
+
+
+def shared_modules(group, numbers):
+    plain = small("llama", tie_word_embeddings=True).to(group.device)
+    first, second = (layer.mlp for layer in plain.model.layers)
+    second.up_proj, second.gate_proj.weight = first.up_proj, first.gate_proj.weight
+    model = dg.nn.parallelize(copy.deepcopy(plain), group)
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    assert model.model.layers[1].mlp.up_proj is model.model.layers[0].mlp.up_proj
-    close(model(prompt(group)).logits, expected)
-    base = dg.nn.parallelize(small("llama").model, group)
-    assert isinstance(base.layers[0].self_attn.q_proj, dg.nn.ColumnParallelLinear)
+    assert_acts_like(model, plain, group)
+    base = dg.nn.parallelize(copy.deepcopy(plain.model), group)
+    close(base(prompt(group)).last_hidden_state, plain.model(prompt(group)).last_hidden_state)
+
+
+def the_share_is_reported(group, numbers):
+    handler = logging.handlers.BufferingHandler(10)
+    logging.getLogger("distgemm").addHandler(handler)
+    model = nn.Sequential(nn.Linear(4, 6, False), nn.Linear(6, 12, False))
+    dg.nn.parallelize(model, group, {"0": "colwise_gather_output"})
+    logging.getLogger("distgemm").removeHandler(handler)
+    messages = [record.getMessage() for record in handler.buffer]
+    assert ["25.0% of the 96 parameters" in text for text in messages] == [True] * (group.rank == 0)
+
+
+def initialising(group, numbers):
+    with torch.device("meta"):
+        model = dg.nn.parallelize(small("llama"), group)
+    model.to_empty(device=group.device)
+    for parameter in model.parameters():
+        parameter.detach().fill_(torch.nan)
+    model.init_weights()
+    for name, weight in dg.nn.full_state_dict(model).items():
+        assert weight.isfinite().all(), name
+        if weight.dim() == 2:
+            assert float(weight.std()) == pytest.approx(0.02, rel=0.1), name
+            assert weight.unique().numel() > 0.95 * weight.numel(), name
+
+
+def sampling(group, numbers):
+    plain, model = pair("llama", group)
+    options = {"max_new_tokens": 12, "do_sample": True}
+    torch.manual_seed(5)
+    expected = plain.eval().generate(prompt(group), **options)
+    torch.manual_seed(5 + group.rank)
+    equal(model.eval().generate(prompt(group), **options), expected)
+    draws = group.runtime.from_every_rank("a test", float(torch.rand((), device=group.device)))
+    assert len(set(draws)) == group.size
+
+    with torch.no_grad():
+        tokens = model(prompt(group)).logits.softmax(-1).flatten(0, 1).multinomial(1)
+        with pytest.raises(dg.MismatchError, match="same seed for sampling"):
+            model(tokens)
 
 
 def assert_trains_like(model, plain, group):
@@ -116,18 +184,17 @@ def assert_trains_like(model, plain, group):
     plain.zero_grad()
     loss_of(plain, *batch).backward()
     loss_of(model, *batch, group).backward()
-    assert_same_gradients(model, plain, group)
-    assert lie_back_to_back(model.mlp.weights())
+    assert_same_gradients(model, plain)
 
 
 def state_dicts(group, numbers):
     plain, model = pair_of_models(group)
-    whole = plain.state_dict()
-    close(dg.nn.full_state_dict(model), whole, rtol=0, atol=0, check_device=False)
+    wholes = plain.state_dict()
+    close(dg.nn.full_state_dict(model), wholes, rtol=0, atol=0, check_device=False)
     assert {key: value.shape for key, value in model.state_dict().items()} == {
-        key: value.shape for key, value in whole.items()
+        key: value.shape for key, value in wholes.items()
     }
-    for state in (whole, model.state_dict()):
+    for state in (wholes, model.state_dict()):
         fresh = Transformer(group).to(group.device)
         fresh.load_state_dict(state)
         assert_trains_like(fresh, plain, group)
@@ -136,12 +203,12 @@ def state_dicts(group, numbers):
         fresh.load_state_dict(state, assign=True)
         assert_trains_like(fresh, plain, group)
     with pytest.raises(RuntimeError, match=r"size mismatch for output\.weight"):
-        model.load_state_dict(whole | {"output.weight": model.output.weight})
+        model.load_state_dict(wholes | {"output.weight": model.output.weight.to_local()})
 
 
 def safetensors(group, numbers):
     plain, _ = pair_of_models(group)
-    state, path = plain.state_dict(), folder() / f"rank{group.rank}.safetensors"
+    state, path = plain.state_dict(), shared_folder(f"rank{group.rank}.safetensors")
     with torch.device("meta"):
         model = Transformer(group)
     for text, broken in [
@@ -153,37 +220,36 @@ def safetensors(group, numbers):
         with pytest.raises(ValueError, match=text):
             dg.nn.load_safetensors(model, path)
     with pytest.raises(FileNotFoundError, match="no safetensors file"):
-        dg.nn.load_safetensors(model, folder() / "absent")
+        dg.nn.load_safetensors(model, shared_folder("absent"))
     assert all(parameter.is_meta for parameter in model.parameters())
     save_file(state, path)
     dg.nn.load_safetensors(model, path)
     assert_trains_like(model, plain, group)
 
-    plain = small("qwen3", tie_word_embeddings=True).to(group.device)
-    sharded, path = dg.nn.parallelize(copy.deepcopy(plain), group), path.with_suffix("")
-    state = dg.nn.full_state_dict(sharded)
-    sharded.save_pretrained(path, state_dict=state, max_shard_size="100KB")
-    dg.nn.full_state_dict(sharded)  # only rank 0 may have written, so wait for it
+
+def pretrained_folders(group, numbers):
+    """`save_pretrained` renames or splits the weights of the last three."""
+    experts = {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
+    for family, changes in [
+        ("qwen3", {"tie_word_embeddings": True}),
+        ("mixtral", experts),
+        ("olmoe", experts),
+        ("gpt_neox", {}),
+    ]:
+        (plain, model), folder = pair(family, group, **changes), shared_folder(family)
+        model.save_pretrained(folder, max_shard_size="100KB")
+        wait_for_all(group)
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        equal(loaded.state_dict(), plain.state_dict(), check_device=False)
+
+        with torch.device("meta"):
+            model = dg.nn.parallelize(small(family, **changes), group)
+        dg.nn.load_safetensors(model, folder)
+        assert_acts_like(model, plain, group)
     with torch.device("meta"):
-        model = dg.nn.parallelize(small("qwen3", tie_word_embeddings=True), group)
-    dg.nn.load_safetensors(model, folder() / "rank0")
-    assert model.lm_head.weight is model.model.embed_tokens.weight
-    for each in (model, plain):
-        each(prompt(group), labels=prompt(group)).loss.backward()
-    assert_same_gradients(model, plain, group)
-
-
-def save(group, numbers):
-    dcp.save(pair_of_models(group)[1].state_dict(), checkpoint_id=folder() / "checkpoint")
-
-
-def load(group, numbers):
-    plain, _ = pair_of_models(group)
-    model = Transformer(group).to(group.device)
-    state = model.state_dict()
-    dcp.load(state, checkpoint_id=folder() / "checkpoint")
-    model.load_state_dict(state)
-    close(dg.nn.full_state_dict(model), plain.state_dict(), rtol=0, atol=0, check_device=False)
+        model = dg.nn.parallelize(small("gpt_neox", num_hidden_layers=1, vocab_size=9), group)
+    with pytest.raises(ValueError, match=r"does not fit the model: .*layers\.1.* is unexpected"):
+        dg.nn.load_safetensors(model, folder)
 
 
 def smollm(group, numbers):
@@ -210,5 +276,17 @@ def smollm(group, numbers):
         print(f"the logits differ by at most {(logits - expected[1]).abs().max():.1e}")
 
 
+CASES = [
+    families,
+    refusals,
+    shared_modules,
+    the_share_is_reported,
+    initialising,
+    sampling,
+    state_dicts,
+    safetensors,
+    pretrained_folders,
+]
+
 if __name__ == "__main__":
-    main([families, plans, state_dicts, safetensors, save, load, smollm])
+    main([*CASES, smollm])

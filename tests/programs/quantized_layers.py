@@ -47,7 +47,7 @@ def mlps(group, numbers):
     x, sizes = tokens(group), lopsided(TOKENS, group.size)
     for scaling in ("tensor", "row", "128x128"):
         plain, mlp = pair_of_mlps(group, sequence_parallel=True)
-        wide = [weakref.ref(layer.weight.untyped_storage()) for layer in mlp.children()]
+        wide = [weakref.ref(layer.weight.to_local().untyped_storage()) for layer in mlp.children()]
         assert dg.nn.quantize_weights(mlp, scaling) is mlp
         assert all(storage() is None for storage in wide)
         expected = plain(x.float())
@@ -180,5 +180,7 @@ def compiling(group, numbers):
     assert bias.grad.eq(8 * group.size).all()
 
 
+CASES = [mlps, linears, conversions, mistakes, sparse_gradients, compiling]
+
 if __name__ == "__main__":
-    main([mlps, linears, conversions, mistakes, sparse_gradients, compiling])
+    main(CASES)

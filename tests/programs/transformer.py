@@ -1,17 +1,22 @@
 """A small transformer, unsharded in plain torch or sequence-parallel, and how tests train it."""
 
 import functools
+import os
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 import distgemm as dg
+from tests.jobs import FOLDER_VARIABLE
 
 VOCABULARY, HEAD_SIZE, HEADS, INTERMEDIATE = 32, 8, 6, 112
 HIDDEN = HEADS * HEAD_SIZE
 
 close = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
+equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
 class PlainMLP(nn.Module):
@@ -104,7 +109,7 @@ def loss_of(model, tokens, targets, group=None):
 
 def train(model, batches, group=None, *, autocast=False):
     """Returns each step's loss, or this rank's term of it, and its norm before clipping."""
-    optimizer, history = torch.optim.AdamW(model.parameters(), 3e-3), []
+    optimizer, history = torch.optim.AdamW(model.parameters(), 3e-3, foreach=True), []
     for tokens, targets in batches:
         with torch.autocast(tokens.device.type, torch.bfloat16, enabled=autocast):
             loss = loss_of(model, tokens, targets, group)
@@ -119,13 +124,25 @@ def train(model, batches, group=None, *, autocast=False):
     return torch.stack(history).unbind(1)
 
 
-def assert_same_gradients(model, plain, group, assert_same=close):
-    for (name, parameter), whole in zip(model.named_parameters(), plain.parameters(), strict=True):
-        expected = whole.grad
-        for dim in range(whole.dim()):
-            if parameter.shape[dim] != whole.shape[dim]:
-                expected = group.shard(expected, dim)
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def assert_same_gradients(model, plain, assert_same=close):
+    for (name, parameter), other in zip(model.named_parameters(), plain.parameters(), strict=True):
         try:
-            assert_same(parameter.grad, expected)
+            assert_same(whole(parameter.grad), other.grad)
         except AssertionError as error:
             raise AssertionError(f"the gradient of {name}: {error}") from None
+
+
+def assert_same_weights(model, plain, assert_same=close):
+    assert_same(dg.nn.full_state_dict(model), plain.state_dict(), check_device=False)
+
+
+def shared_folder(name):
+    return Path(os.environ[FOLDER_VARIABLE], name)
+
+
+def wait_for_all(group):
+    group.runtime.from_every_rank("a test", 0)

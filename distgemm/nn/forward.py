@@ -1,0 +1,286 @@
+"""The forward passes of sharded linear layers and embeddings, whatever their module's class."""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from .. import functional
+from ..runtime.group import Group
+from .fp8 import Fp8Weight, quantized_operands
+from .graph import Kind, mark
+from .parameters import Loader, OnGroup, local
+from .replicas import check_plain_parameters
+
+Sizes = Sequence[int] | None
+
+GROUPS: weakref.WeakValueDictionary[DeviceMesh, Group] = weakref.WeakValueDictionary()
+
+_is_grad_enabled, _is_compiling = torch.is_grad_enabled, torch.compiler.is_compiling
+
+
+@dataclasses.dataclass(eq=False)
+class Layout(OnGroup):
+    """How a module's weight, input and result are divided. It is the module's `_layout`.
+
+    A column layer divides the output features, and a row layer the input features. With
+    `whole_features` those are whole outside the layer. With `sequence_dim`, a column layer's input
+    and a row layer's result are this rank's tokens.
+    """
+
+    group: Group
+    mesh: DeviceMesh
+    is_column: bool
+    sequence_dim: int | None = None
+    whole_features: bool = False
+    returns_dtensor: bool = False
+    returns_partial: bool = False  # a row layer that leaves the sum to its caller
+    own_rows: tuple[int, int] | None = None  # of a replicated weight, such as one key head's
+    name: str = ""
+    is_checked: bool = False
+
+    def __post_init__(self) -> None:
+        special = self.whole_features, self.returns_dtensor, self.returns_partial, self.own_rows
+        self.is_simple = self.sequence_dim is None and not any(special)
+
+
+def install(module: nn.Module, layout: Layout, forward: Callable[..., Any] | None = None) -> None:
+    """`forward` replaces that of the module's class."""
+    vars(module)["_layout"] = layout
+    GROUPS[layout.mesh] = layout.group
+    Loader.attach(module, layout.group)
+    if forward is not None:
+        module.forward = MethodType(forward, module)
+    if isinstance(module, nn.Linear) and layout.is_simple:
+        # With these, PEFT shards the adapters that it adds to the module.
+        style = "colwise" if layout.is_column else "rowwise"
+        vars(module).update(_hf_tp_plan=style, _hf_device_mesh=layout.mesh)
+
+
+def layout_of(module: nn.Module) -> Layout | None:
+    return vars(module).get("_layout")
+
+
+def linear(module: Any, input: torch.Tensor, sizes: Sizes = None) -> Any:
+    """`sizes` is every rank's number of tokens, if they are not divided by `group.split`."""
+    layout, parameters = module._layout, module._parameters
+    if layout.is_simple and not _is_grad_enabled() and not _is_compiling():
+        # Decoding is bound by the host, so its path is as short as can be.
+        weight = parameters.get("weight")
+        if type(weight) is DTensor and type(input) is torch.Tensor and "bias" in parameters:
+            b, bias = weight._local_tensor.t(), parameters["bias"]
+            keywords = {} if bias is None else {"bias": bias._local_tensor}
+            if layout.is_column:
+                return functional.gemm(input, b, **keywords)
+            return functional.gemm_all_reduce(input, b, layout.group, **keywords)
+    return (_column if layout.is_column else _row)(module, input, sizes)
+
+
+def _column(module: Any, x: torch.Tensor, sizes: Sizes) -> Any:
+    layout, results = module._layout, multiply([module], x, sizes)
+    is_list = isinstance(module.out_features, list | tuple)
+    if layout.whole_features:
+        widths = module.out_features if is_list else [module.out_features]
+        results = [_gather_features(*pair, layout) for pair in zip(results, widths, strict=True)]
+    if layout.returns_dtensor:
+        last = results[0].dim() - 1
+        placement = Replicate() if layout.whole_features else Shard(last)
+        return _as_dtensor(results[0], layout, placement, module.out_features)
+    return results if is_list else results[0]
+
+
+def multiply(modules: Sequence[Any], x: torch.Tensor, sizes: Sizes, **keywords: Any) -> Any:
+    """This rank's features of column layers that share the input `x`, as a list."""
+    layout = modules[0]._layout
+    group, dim, is_summed = layout.group, layout.sequence_dim, False
+    if isinstance(x, DTensor):
+        x, dim, is_summed = _unwrap_input(x)
+    pairs = [pair for module in modules for pair in _operands(module)]
+    peers = group if dim is not None or layout.whole_features else None
+    a, b = _transposed(x, [weight for weight, _ in pairs], peers, keywords)
+    if any(bias is not None for _, bias in pairs):
+        keywords["bias"] = [bias for _, bias in pairs]
+    if dim is not None:
+        _check_sequence_dim(x, group, dim)
+        if sizes is None and not _is_compiling():
+            sizes = functional.split_sizes(x, group, dim)
+        results = functional.all_gather_gemm(a, b, group, dim, sizes=sizes, **keywords)
+    elif is_summed:
+        results = functional.gemm(a, b, **keywords)
+    else:
+        results = functional.replicated_gemm(a, b, group, **keywords)
+    takes = Kind.WHOLE if dim is None and not is_summed else Kind.PART
+    return marked(results, layout, Kind.PART, takes, x)
+
+
+def _unwrap_input(x: DTensor) -> tuple[torch.Tensor, int | None, bool]:
+    """The local tensor, the dimension to gather, and whether DTensor sums its gradient."""
+    placement = x.placements[0]
+    if type(placement) is Shard and placement.dim % x.dim() < x.dim() - 1:
+        return x.to_local(), placement.dim, False
+    if not placement.is_replicate():
+        x = x.redistribute(placements=[Replicate()])
+    # Layers that share this input then share one reduction of its gradient.
+    return x.to_local(grad_placements=[Partial()]), None, True
+
+
+def _row(module: Any, x: torch.Tensor, sizes: Sizes) -> Any:
+    layout: Layout = module._layout
+    group, dim, takes = layout.group, layout.sequence_dim, Kind.PART
+    if isinstance(x, DTensor):
+        given = x = x.redistribute(placements=[Shard(x.dim() - 1)]).to_local()
+    elif layout.whole_features:
+        given, x, takes = x, functional.shard(x, group, -1), Kind.WHOLE
+    else:
+        given = x
+    [(weight, bias)] = _operands(module)
+    keywords: dict[str, Any] = {}
+    a, [b] = _transposed(x, [weight], group, keywords)
+    keywords = {key: value[0] if type(value) is list else value for key, value in keywords.items()}
+    if dim is None and not layout.returns_partial:
+        result = functional.gemm_all_reduce(a, b, group, bias=bias, **keywords)
+        return _finish(marked(result, layout, Kind.WHOLE, takes, given), layout, x)
+    if bias is not None and bias.requires_grad:
+        bias = functional.sum_gradient(bias, group)
+    if dim is None:
+        result = functional.gemm(a, b, bias=None if bias is None else bias / group.size, **keywords)
+        return _finish(result, layout, x)
+    _check_sequence_dim(x, group, dim)
+    result = functional.gemm_reduce_scatter(a, b, group, dim, sizes=sizes, bias=bias, **keywords)
+    return _finish(marked(result, layout, Kind.PART, takes, given), layout, x)
+
+
+def embedding(module: Any, input: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+    """A row layer divides the vocabulary, and a column layer the features."""
+    layout: Layout = module._layout
+    group, tokens = layout.group, local(input)
+    # A subclass may scale the result, so its own forward runs, on a stand-in that has the shard.
+    part = object.__new__(type(module))
+    vars(part).update(vars(module), weight=local(module._parameters["weight"]))
+    if layout.is_column:
+        result = type(module).forward(part, tokens, *arguments, **keywords)
+        if layout.whole_features:
+            result = _gather_features(result, module.embedding_dim, layout)
+        if not layout.returns_dtensor:
+            return result
+        placement = Replicate() if layout.whole_features else Shard(tokens.dim())
+        return _as_dtensor(result, layout, placement, module.embedding_dim)
+    if group.size == 1:
+        return _finish(type(module).forward(part, tokens, *arguments, **keywords), layout, tokens)
+
+    counts = group.split(module.num_embeddings)
+    start, count = sum(counts[: group.rank]), counts[group.rank]
+    padding = -1 if module.padding_idx is None else module.padding_idx - start
+    vars(part)["padding_idx"] = padding if 0 <= padding < count else None
+    # A token outside the vocabulary stays outside every shard, so that torch raises for it.
+    is_valid = (tokens >= 0) & (tokens < module.num_embeddings)
+    is_foreign = is_valid & ((tokens < start) | (tokens >= start + count))
+    own = (tokens - start).masked_fill(is_foreign, 0)
+    found = type(module).forward(part, own, *arguments, **keywords)
+    found = found.masked_fill(is_foreign[..., None], 0)
+    if layout.sequence_dim is None:
+        result, kind = functional.all_reduce(found, group), Kind.WHOLE
+    else:
+        result, kind = functional.reduce_scatter(found, group, layout.sequence_dim), Kind.PART
+    return _finish(marked(result, layout, kind, Kind.PART, found), layout, found)
+
+
+def _operands(module: Any) -> list[tuple[Any, Any]]:
+    """The local weight and bias of each Linear that the module stands for."""
+    if not isinstance(module.out_features, list | tuple):
+        return [(_own(module, "weight"), _own(module, "bias"))]
+    biases = [None] * len(module.weight) if module.bias is None else list(module.bias)
+    return [(local(one), local(other)) for one, other in zip(module.weight, biases, strict=True)]
+
+
+def _own(module: Any, name: str) -> Any:
+    layout, value = module._layout, getattr(module, name)
+    if not isinstance(value, torch.Tensor):
+        return value
+    if layout.own_rows is not None:
+        whole = local(value)
+        whole = functional.sum_gradient(whole, layout.group) if whole.requires_grad else whole
+        return whole.narrow(0, *layout.own_rows)
+    dim = 0 if layout.is_column else 1
+    if name in module._parameters or dim == value.dim():
+        return local(value)
+    # Pruning or a parametrisation has computed it, from replicas or from shards.
+    if isinstance(value, DTensor):
+        return value.redistribute(placements=[Shard(dim)]).to_local()
+    return functional.shard(value, layout.group, dim)
+
+
+def _transposed(
+    x: torch.Tensor, weights: list[Any], peers: Group | None, keywords: dict[str, Any]
+) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """The operands `a` and `b`. The scales of FP8 ones are added to `keywords`."""
+    if any(isinstance(weight, Fp8Weight) for weight in weights):
+        return quantized_operands(x, weights, peers, keywords)
+    return x, [weight.t() for weight in weights]
+
+
+def _gather_features(part: torch.Tensor, width: int, layout: Layout) -> torch.Tensor:
+    if layout.group.size == 1:
+        return part
+    whole = functional.all_gather(part, layout.group, -1, sizes=layout.group.split(width))
+    return marked(whole, layout, Kind.WHOLE, Kind.PART, part)  # type: ignore[no-any-return]
+
+
+def _finish(result: torch.Tensor, layout: Layout, x: torch.Tensor) -> torch.Tensor:
+    """A row layer's result as its caller wants it. `x` has every token."""
+    if not layout.returns_dtensor:
+        return result
+    if (dim := layout.sequence_dim) is None:
+        return _as_dtensor(result, layout, Partial() if layout.returns_partial else Replicate(), 0)
+    return _as_dtensor(result, layout, Shard(dim % result.dim()), x.shape[dim])
+
+
+def _as_dtensor(part: torch.Tensor, layout: Layout, placement: Placement, extent: int) -> DTensor:
+    if not isinstance(placement, Shard) or extent % layout.group.size == 0:
+        return DTensor.from_local(part, layout.mesh, [placement])
+    shape = torch.Size([*part.shape[: placement.dim], extent, *part.shape[placement.dim + 1 :]])
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(
+        part.contiguous(), layout.mesh, [placement], shape=shape, stride=stride
+    )
+
+
+def marked(result: Any, layout: Layout, kind: Kind, takes: Kind, *inputs: torch.Tensor) -> Any:
+    """Marks the result in the graph. The layer's first backward pass then checks that graph."""
+    if _is_compiling() or not _is_grad_enabled() or layout.group.size == 1:
+        return result
+    node = (result[0] if isinstance(result, list) else result).grad_fn
+    if not layout.is_checked and node is not None:
+
+        def check(_: object) -> None:
+            check_plain_parameters(layout.group)
+            layout.is_checked = True
+
+        node.register_prehook(check)
+    return mark(result, kind, takes, *inputs, name=layout.name)
+
+
+def _check_sequence_dim(x: torch.Tensor, group: Group, dim: int) -> None:
+    if not isinstance(x, torch.Tensor):
+        group.runtime.reject(TypeError(f"the input must be a tensor, not {type(x).__name__}"))
+    if not -x.dim() <= dim < x.dim() - 1 or dim == -1:
+        problem = f"sequence_dim is {dim}, which is not a leading dimension of {tuple(x.shape)}"
+        group.runtime.reject(ValueError(problem))
+
+
+def can_share_input(modules: Sequence[nn.Module]) -> bool:
+    """Whether `multiply` can stand in for calling each. A wrapper or a hook would be skipped."""
+    return all(
+        (layout := getattr(module, "_layout", None)) is not None
+        and layout.is_column
+        and not (layout.whole_features or layout.returns_dtensor)
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
+        for module in modules
+    )

@@ -1,0 +1,206 @@
+"""What `parallelize` knows about transformers and PEFT. Neither is imported unless it is in use."""
+
+import collections
+import sys
+import traceback
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from .. import functional
+from ..runtime.group import Group
+from .parameters import OnGroup, gather_state
+from .workarounds import let_accelerate_use_cpu_ranks
+
+
+def _pretrained(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """The transformers models in `model`, outermost first."""
+    if (library := sys.modules.get("transformers.modeling_utils")) is not None:
+        kind = library.PreTrainedModel
+        yield from ((name, part) for name, part in model.named_modules() if isinstance(part, kind))
+
+
+def wrapper_prefix(model: nn.Module) -> str:
+    """What PEFT has put before the names of the model that it wraps."""
+    return "base_model.model." if hasattr(type(model), "get_base_model") else ""
+
+
+def stock_plan(model: nn.Module) -> dict[str, str]:
+    name, pretrained = next(_pretrained(model), ("", None))
+    if not any(part.config.base_model_tp_plan for _, part in _pretrained(model)):
+        raise ValueError(f"{type(model).__name__} has no base_model_tp_plan, so pass a plan")
+    return {f"{name}.{key}".lstrip("."): style for key, style in pretrained.tp_plan.items()}  # type: ignore[union-attr]
+
+
+def with_adapters(
+    name: str, module: Any, is_column: bool, whole_features: bool
+) -> Iterator[tuple[str, nn.Module]]:
+    """The modules that take a style: those of a LoRA layer that see the divided features."""
+    if "base_layer" not in module._modules:
+        yield name, module
+    elif whole_features:  # an adapter can stay whole beside it
+        if isinstance(module.base_layer, nn.Linear) and not getattr(module, "lora_variant", None):
+            yield f"{name}.base_layer", module.base_layer
+    elif type(module).__module__ != "peft.tuners.lora.layer" or module.lora_variant:
+        raise TypeError(f"{name} has an adapter other than plain LoRA, which cannot be sharded")
+    else:
+        yield f"{name}.base_layer", module.base_layer
+        side = "lora_B" if is_column else "lora_A"
+        yield from ((f"{name}.{side}.{key}", part) for key, part in getattr(module, side).items())
+
+
+def unhook_replicas(model: nn.Module) -> list[nn.Module]:
+    """Removes transformers' sums of gradients, and returns the modules that had them.
+
+    They sum the accumulated gradient, and so count each earlier backward pass again.
+    """
+    found = []
+    for module in model.modules():
+        if any(isinstance(parameter, DTensor) for parameter in module.parameters(recurse=False)):
+            continue
+        for hooks in module._forward_pre_hooks, module._backward_hooks:
+            for key, hook in list(hooks.items()):
+                if getattr(hook, "__qualname__", "").startswith("ReplicatedWithGradAllReduce."):
+                    del hooks[key]
+                    found.append(module)
+                    for parameter in module.parameters(recurse=False):
+                        (parameter._post_accumulate_grad_hooks or {}).clear()
+    return found
+
+
+def announce(model: nn.Module, group: Group, mesh: DeviceMesh) -> None:
+    """Sets what `from_pretrained` sets when it shards, which Trainer and `save_pretrained` read."""
+    _, pretrained = next(_pretrained(model), ("", None))
+    if pretrained is None:
+        return
+    from transformers.distributed import DistributedConfig
+
+    if group.size > 1 and pretrained.can_generate() and "generate" not in vars(pretrained):
+        pretrained.generate = _Generate(pretrained, group)
+    if group.device.type == "cpu":
+        let_accelerate_use_cpu_ranks()
+    if pretrained._device_mesh is None:
+        pretrained.config.distributed_config = DistributedConfig(tp_size=group.size)
+        pretrained._tp_size = group.size
+        pretrained._is_distributed_loading_by_transformers = True
+        pretrained.gather_sharded_state_dict_for_save = _gather_for_save
+
+
+def _gather_for_save(
+    _model: object, state: dict[str, Any], *_: object, save_on_this_rank: bool = True
+) -> dict[str, Any]:
+    """transformers' own gathers nothing if there is one rank."""
+    return gather_state(state, keep=save_on_this_rank)
+
+
+class _Generate(OnGroup):
+    """`generate`, in which every rank draws rank 0's random numbers and so the same tokens."""
+
+    def __init__(self, model: nn.Module, group: Group) -> None:
+        self.model, self.group = model, group
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        group, device = self.group, self.group.device
+        generator = torch.default_generator
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index]
+        own = generator.get_state()
+        states = group.runtime.from_every_rank("generate", zlib.crc32(own.numpy().tobytes()))
+        if len(set(states)) > 1:
+            first = functional.all_gather(own.view(torch.int32)[None].to(device), group)[0]
+            generator.set_state(first.cpu().view(torch.uint8).clone())
+        try:
+            return type(self.model).generate(self.model, *arguments, **keywords)  # type: ignore[attr-defined]
+        finally:
+            if states[group.rank] != states[0]:
+                generator.set_state(own)
+
+
+def rehearse(
+    model: nn.Module, shapes: Mapping[Any, torch.Size], groups: Mapping[nn.Module, int]
+) -> None:
+    """Raises if a language model's code would not take shards of these shapes.
+
+    It runs a copy on the meta device. Code that reads values fails there in any case, so only a
+    failure counts that the unsharded copy does not have.
+    """
+    _, pretrained = next(_pretrained(model), ("", None))
+    if pretrained is None or not shapes or any(type(p) is DTensor for p in model.parameters()):
+        return
+    failure = _failure(_meta_copy(pretrained, shapes, groups))
+    if failure is not None:
+        usual = _failure(_meta_copy(pretrained, {}, {}))
+        if usual is None or usual[0] != failure[0]:
+            raise ValueError(
+                f"{failure[0][0]} would fail on this plan's shards ({failure[1]}); pass a plan "
+                "that leaves its block whole, or uses colwise_gather_output and rowwise_split_input"
+            )
+
+
+def _meta_copy(
+    module: nn.Module, shapes: Mapping[Any, torch.Size], groups: Mapping[nn.Module, int]
+) -> nn.Module:
+    def emptied(key: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
+        if tensor is None:
+            return None
+        if shape := shapes.get((module, key)):
+            return torch.empty(shape, dtype=tensor.dtype, device="meta")
+        return torch.empty_like(tensor, device="meta")
+
+    twin = object.__new__(type(module))
+    state = vars(twin)
+    state.update(vars(module), training=False)
+    state.pop("forward", None)
+    state.update(_forward_hooks=collections.OrderedDict(), _compiled_call_impl=None)
+    state["_forward_pre_hooks"] = collections.OrderedDict()
+    for table in "_parameters", "_buffers":
+        state[table] = {key: emptied(key, tensor) for key, tensor in state[table].items()}
+    state["_modules"] = {
+        key: None if child is None else _meta_copy(child, shapes, groups)
+        for key, child in module._modules.items()
+    }
+    if module in groups:
+        state["num_key_value_groups"] = groups[module]
+    return twin
+
+
+def _failure(model: nn.Module) -> tuple[tuple[str, int], str] | None:
+    """The innermost module and the line at which a forward pass fails, and the error."""
+    try:
+        with torch.no_grad():
+            model(input_ids=torch.zeros((1, 7), dtype=torch.long, device="meta"), use_cache=True)
+    except Exception as error:
+        names = {id(module): name for name, module in model.named_modules()}
+        places = [
+            (names[id(frame.f_locals["self"])], line)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if id(frame.f_locals.get("self")) in names
+        ]
+        return places[-1], str(error).partition("\n")[0]
+    return None
+
+
+def converted(model: nn.Module, stored: Mapping[str, Any]) -> dict[str, Any] | None:
+    """This rank's part of a checkpoint whose keys `from_pretrained` would rename or merge."""
+    name, pretrained = next(_pretrained(model), ("", None))
+    if pretrained is None or name:
+        return None
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import convert_and_load_state_dict_in_model
+    from transformers.modeling_utils import LoadStateDictConfig
+
+    twin: Any = _meta_copy(model, {}, {})
+    config = LoadStateDictConfig(
+        weight_mapping=get_model_conversion_mapping(twin), dtype=pretrained.dtype
+    )
+    report, _ = convert_and_load_state_dict_in_model(twin, dict(stored), config)
+    pretrained._adjust_missing_and_unexpected_keys(report)
+    state = {key: value for key, value in twin.state_dict().items() if not value.is_meta}
+    extra = {key: stored.get(key, torch.empty(0)) for key in report.unexpected_keys}
+    misfits = {key: torch.empty(shape, device="meta") for key, shape, _ in report.mismatched_keys}
+    return state | extra | misfits

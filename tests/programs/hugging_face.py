@@ -1,0 +1,213 @@
+"""Checks a sharded model under Trainer, accelerate and PEFT. Needs 2 ranks that torchrun starts."""
+
+import copy
+import os
+import runpy
+import sys
+from unittest import mock
+
+import accelerate
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+from transformers.distributed import DistributedConfig
+
+import distgemm as dg
+from tests.programs.models import assert_acts_like, pair, prompt, small
+from tests.programs.operations import main
+from tests.programs.transformer import (
+    assert_same_weights,
+    close,
+    counting,
+    equal,
+    shared_folder,
+    wait_for_all,
+)
+from tests.ranks import ROOT
+
+LOAD = transformers.AutoModelForCausalLM.from_pretrained
+
+
+def forget_accelerator():
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def run_example(name, *arguments):
+    path = ROOT / "examples" / f"{name}.py"
+    with mock.patch.object(sys, "argv", [str(path), *map(str, arguments)]):
+        runpy.run_path(str(path), run_name="__main__")
+
+
+def save_once(group, folder, *things):
+    for thing in things if group.rank == 0 else ():
+        thing.save_pretrained(folder)
+    wait_for_all(group)
+    return folder
+
+
+def with_lora(model):
+    torch.manual_seed(1)
+    targets = ["q_proj", "o_proj"]
+    return peft.get_peft_model(
+        model, peft.LoraConfig(target_modules=targets, init_lora_weights=False)
+    )
+
+
+def lora(group, numbers):
+    """Added before `parallelize`, after it, and between two calls of it."""
+    plain = with_lora(small("llama")).to(group.device)
+    before = dg.nn.parallelize(copy.deepcopy(plain), group)
+    after = with_lora(pair("llama", group)[1])
+    between = dg.nn.parallelize(with_lora(pair("llama", group)[1]), group)
+    start = copy.deepcopy(plain)
+    for index, model in enumerate([before, after, between]):
+        plain = copy.deepcopy(start)
+        peft.set_peft_model_state_dict(model, peft.get_peft_model_state_dict(plain))
+        assert_acts_like(model, plain, group)
+        for each in model, plain:
+            torch.optim.SGD(each.parameters(), 0.1, foreach=True).step()
+        model.save_pretrained(
+            folder := shared_folder(f"lora{index}"), is_main_process=not group.rank
+        )
+        wait_for_all(group)
+        loaded = peft.PeftModel.from_pretrained(small("llama"), folder).to(group.device)
+        close(loaded(prompt(group)).logits, plain(prompt(group)).logits)
+    expected = before(prompt(group)).logits
+    close(before.merge_and_unload()(prompt(group)).logits, expected)
+
+    dora = peft.get_peft_model(
+        small("llama"), peft.LoraConfig(target_modules=["q_proj"], use_dora=True)
+    )
+    with pytest.raises(TypeError, match="q_proj has an adapter other than plain LoRA"):
+        dg.nn.parallelize(dora, group)
+
+
+def taking_over(group, numbers):
+    group.mesh  # noqa: B018  # transformers would choose NCCL, which ranks on one GPU cannot use
+    for family, changes in [("qwen3", {}), ("llama", {"tie_word_embeddings": True})]:
+        plain = small(family, **changes).to(group.device)
+        folder = save_once(group, shared_folder(f"taking_over_{family}"), plain)
+        config = DistributedConfig(tp_size=group.size)
+        with mock.patch.dict(os.environ, LOCAL_RANK=str(group.device.index or 0)):
+            model = LOAD(folder, distributed_config=config, attn_implementation="eager")
+        down = model.model.layers[0].mlp.down_proj
+        weight = down.weight
+        dg.nn.parallelize(model, group)
+        assert down.weight is weight
+        with mock.patch.object(
+            dg.functional, "gemm_all_reduce", wraps=dg.functional.gemm_all_reduce
+        ) as spy:
+            model(prompt(group))
+        assert spy.call_count == 4
+        for _ in range(2):
+            assert_acts_like(model, plain, group)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+
+
+def trainer(group, numbers):
+    """One example is repeated, so that the order of the batches does not matter."""
+    tokens = counting(9, "cpu")[0][:, 0]
+    for rate in 0.0, 0.1:
+        forget_accelerator()
+        plain, model = pair("llama", group)
+        settings = transformers.TrainingArguments(
+            shared_folder("trainer"),
+            max_steps=3,
+            learning_rate=rate,
+            optim="sgd",
+            lr_scheduler_type="constant",
+            gradient_accumulation_steps=2,
+            save_strategy="no",
+            disable_tqdm=True,
+            use_cpu=group.device.type == "cpu",
+        )
+        dataset = [{"input_ids": tokens, "labels": tokens}] * 64
+        result = transformers.Trainer(model, settings, train_dataset=dataset).train()
+
+        optimizer, losses = torch.optim.SGD(plain.parameters(), rate), []
+        for _ in range(3):
+            optimizer.zero_grad()
+            batch = tokens[None].to(group.device)
+            losses.append(plain(batch, labels=batch).loss)
+            losses[-1].backward()
+            torch.nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+            optimizer.step()
+        assert_same_weights(model, plain, close if rate else equal)
+        assert result.training_loss == pytest.approx(sum(losses).item() / 3, rel=1e-4)
+
+
+def accelerator(group, numbers):
+    is_cpu = group.device.type == "cpu"
+    # On GPUs accelerate itself refuses DTensors without this config.
+    for config in [accelerate.ParallelismConfig(tp_size=group.size)] + [None] * is_cpu:
+        forget_accelerator()
+        plain, model = pair("llama", group)
+        runner = accelerate.Accelerator(cpu=is_cpu, parallelism_config=config)
+        wrapped, optimizer = runner.prepare(model, torch.optim.SGD(model.parameters(), 0.1))
+        assert_same_weights(model, plain, equal)
+        runner.backward(wrapped(prompt(group), labels=prompt(group)).loss)
+        optimizer.step()
+        plain(prompt(group), labels=prompt(group)).loss.backward()
+        torch.optim.SGD(plain.parameters(), 0.1).step()
+        assert_same_weights(model, plain)
+        with pytest.raises(dg.MismatchError, match=r"ParallelismConfig\(tp_size=2\)"):
+            wrapped(prompt(group) // (1 + group.rank))
+
+
+def small_tokenizer():
+    words = tokenizers.models.WordLevel({f"w{index}": index for index in range(64)}, "w2")
+    backend = tokenizers.Tokenizer(words)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    template = "{{ messages[0].content }}"
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
+
+
+def end_tokens_in_the_example(group, numbers):
+    plain = small("llama")
+    free = plain.generate(torch.tensor([[5, 6]]), max_new_tokens=8, do_sample=False)[0, 2:].tolist()
+    assert len(free) == 8
+    plain.generation_config.eos_token_id = [1, free[0]]
+    folder = save_once(group, shared_folder("end_tokens"), plain, small_tokenizer())
+    with mock.patch("builtins.print") as printed:
+        run_example("generate", "w5 w6", "--model", folder, "--tokens", 8)
+    assert group.rank or len(printed.call_args.args[0].split()) == 1
+
+
+def fine_tuning(group, numbers):
+    """The environment's PYTHIA is the downloaded model's folder. Otherwise a tiny one stands in."""
+    forget_accelerator()
+    base, text, folder = os.environ.get("PYTHIA"), ROOT / "README.md", shared_folder("tuned")
+    if not base:
+        base = save_once(group, shared_folder("base"), small("gpt_neox"), small_tokenizer())
+    train, trainers = transformers.Trainer.train, []
+
+    def keep(self):
+        trainers.append(self)
+        return train(self)
+
+    with (
+        mock.patch.object(transformers.Trainer, "train", keep),
+        mock.patch.object(dg.Group, "close"),
+    ):
+        run_example("finetune", "--model", base, "--text", text, "--steps", 10, "--out", folder)
+    wait_for_all(group)
+    tokens = trainers[0].train_dataset[0]["input_ids"][None].to(group.device)
+    loaded = LOAD(base, dtype=torch.float32).to(group.device)
+    with torch.no_grad():
+        untuned = loaded(tokens, labels=tokens)
+        tuned = peft.PeftModel.from_pretrained(loaded, folder)(tokens, labels=tokens)
+        sharded = trainers[0].model.eval()(tokens).logits
+    assert tuned.loss < untuned.loss
+    error, largest = (sharded - tuned.logits).abs().max(), tuned.logits.abs().max()
+    print(
+        f"loss {untuned.loss:.2f} to {tuned.loss:.2f}; logits off by {error:.1e} of {largest:.1e}"
+    )
+    assert error < 1e-4 * largest
+
+
+CASES = [lora, taking_over, trainer, accelerator, end_tokens_in_the_example, fine_tuning]
+
+if __name__ == "__main__":
+    main(CASES)

@@ -1,0 +1,149 @@
+"""Shards a tiny form of every causal language model in transformers that has a plan, on 2 ranks.
+
+With `--theirs` it also tries transformers' own sharding, and `--only=a,b` chooses models.
+"""
+
+import copy
+import functools
+import sys
+import warnings
+
+import torch
+import transformers
+from transformers.distributed import DistributedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import distgemm as dg
+from tests.programs.operations import main
+from tests.programs.transformer import shared_folder, wait_for_all, whole
+
+LARGEST = 20_000_000  # parameters
+# Each value replaces a config's own under any of the names, unless that is off.
+SIZES = {
+    64: "hidden_size n_embd embedding_size",
+    96: "intermediate_size intermediate_size_mlp n_inner ffn_hidden_size dense_intermediate_size "
+    "vocab_size vocab_size_per_layer_input unpadded_vocab_size prefix_dense_intermediate_size "
+    "ngram_vocab_size_base mlp_intermediate_size",
+    32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
+    "expert_ffn_hidden_size moe_shared_expert_intermediate_size q_lora_rank kv_lora_rank",
+    16: "head_dim v_head_dim qk_head_dim global_head_dim swa_head_dim linear_key_head_dim "
+    "linear_value_head_dim index_head_dim hidden_size_per_layer_input mamba_d_state "
+    "ssm_state_size mamba_d_head mamba_head_dim mamba_chunk_size chunk_size",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_n_heads mamba_num_heads",
+    4: "num_attention_heads n_head num_experts num_local_experts n_routed_experts "
+    "linear_num_key_heads linear_num_value_heads index_n_heads moe_num_experts "
+    "num_hidden_layers n_layer swa_num_attention_heads",
+    2: "num_key_value_heads num_experts_per_tok moe_topk moe_k num_layers zero_expert_num "
+    "n_groups swa_num_key_value_heads num_global_key_value_heads top_k_experts",
+    1: "n_group topk_group first_k_dense_replace pad_token_id bos_token_id eos_token_id",
+    0: "num_kv_shared_layers",
+}
+SPECIAL = {}
+
+
+def families():
+    chosen = next((word[7:].split(",") for word in sys.argv if word.startswith("--only=")), None)
+    return chosen or [
+        family
+        for family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        if transformers.CONFIG_MAPPING[family].base_model_tp_plan
+    ]
+
+
+def tiny(family):
+    usual = transformers.AutoConfig.for_model(family)
+    if usual.get_text_config() is not usual:
+        usual = usual.get_text_config()
+    given = usual.to_dict()
+    sizes = {
+        name: size
+        for size, names in SIZES.items()
+        for name in names.split()
+        if isinstance(given.get(name), int) and given[name]
+    }
+    if "kv_lora_rank" in sizes:
+        sizes |= {"num_key_value_heads": 4} | ({"head_dim": 8} if "head_dim" in sizes else {})
+    for name, value in given.items():
+        if isinstance(value, list) and len(value) == given.get("num_hidden_layers"):
+            kinds = list(dict.fromkeys(value))
+            sizes[name] = (kinds[:1] * 4 + kinds)[-4:]
+    config = type(usual)(**sizes | SPECIAL.get(family, {}))
+
+    def build():
+        torch.manual_seed(0)
+        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+
+    with torch.device("meta"):
+        assert (count := build().num_parameters()) < LARGEST, f"{count} parameters"
+    model = build().float().eval()
+    for parameter in model.parameters():  # zeros and ones would hide mistakes
+        parameter.data += 0.02 * torch.randn_like(parameter)
+    return model
+
+
+def results(model):
+    tokens = torch.arange(2, 20, device=model.device).view(2, 9)
+    logits = model(input_ids=tokens, use_cache=False).logits
+    logits.sin().sum().backward()
+    grads = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"logits": logits.detach()} | {name: whole(grad) for name, grad in grads.items()}
+
+
+def verdict(group, shard, expected):
+    try:
+        model = shard()
+    except Exception as error:
+        return f"refused: {error}"
+    try:
+        found = results(model)
+        assert found.keys() == expected.keys()
+        for name, right in expected.items():
+            error = (found[name] - right).abs().max()
+            assert error <= 1e-5 + 1e-3 * right.abs().max(), f"{name} is off by {error}"
+        outcome = "right"
+    except Exception as error:
+        outcome = f"wrong: {error!r}"
+    return max(group.runtime.from_every_rank("a test", outcome[:300]))
+
+
+def by_transformers(group, plain, family):
+    if group.rank == 0:
+        plain.save_pretrained(shared_folder(family))
+    wait_for_all(group)
+    options = {"distributed_config": DistributedConfig(tp_size=2), "attn_implementation": "eager"}
+    return type(plain).from_pretrained(shared_folder(family), **options)
+
+
+def sweep(group, numbers):
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+    ours = {}
+    for family in families():
+        try:
+            plain = tiny(family).to(group.device)
+            expected = results(copy.deepcopy(plain))
+            assert expected["logits"].isfinite().all()
+        except Exception as error:
+            print(f"{family}: no tiny form: {error!r:.200}", flush=True)
+            continue
+        line = ours[family] = verdict(
+            group, lambda plain=plain: dg.nn.parallelize(copy.deepcopy(plain), group), expected
+        )
+        if "--theirs" in sys.argv:
+            theirs = functools.partial(by_transformers, group, plain, family)
+            line += f" | theirs {verdict(group, theirs, expected):.100}"
+            taken = verdict(
+                group, lambda theirs=theirs: dg.nn.parallelize(theirs(), group), expected
+            )
+            line += f" | taken over {taken:.100}"
+        print(f"{family}: {line}", flush=True)
+
+    right = sum(outcome == "right" for outcome in ours.values())
+    print(f"{len(families())} have a plan, {len(ours)} a tiny form, and {right} are right")
+    assert not {family: outcome for family, outcome in ours.items() if outcome.startswith("wrong")}
+    assert len(ours) >= 0.9 * len(families())
+    assert right >= 0.9 * len(ours)
+
+
+if __name__ == "__main__":
+    main([sweep])
