@@ -182,12 +182,12 @@ class _StandIns:
                 if parameter.requires_grad:
                     self._leaves[parameter] = nn.Parameter(part)
                     parameter.register_post_accumulate_grad_hook(self._after_accumulation)  # type: ignore[no-untyped-call]
-        # The reducer would look for the leaves in the model's graph, and find them all unused.
-        self._finds_unused, wrapper.find_unused_parameters = wrapper.find_unused_parameters, False
 
     def for_reducer(self) -> tuple[list[nn.Parameter], list[bool]]:
         wrapper: Any = self._wrapper()
         wrapper._assign_modules_buffers()
+        # The reducer would look for the leaves in the model's graph, and find them all unused.
+        self._finds_unused, wrapper.find_unused_parameters = wrapper.find_unused_parameters, False
         return list(self._leaves.values()), [False] * len(self._leaves)
 
     def _after_accumulation(self, parameter: torch.Tensor) -> None:

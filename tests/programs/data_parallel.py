@@ -125,7 +125,7 @@ def ddp(world, numbers):
     for options in [
         {"process_group": mesh.get_group("dp")},
         {"device_mesh": mesh["dp"], "gradient_as_bucket_view": True},
-        {},
+        {"static_graph": True},
     ]:
         model = DistributedDataParallel(pair_of_models(group)[1], **options)
         terms, norms = train(model, halves, group)

@@ -21,6 +21,7 @@ from tests.programs.transformer import (
     close,
     equal,
     shared_folder,
+    spy,
     wait_for_all,
     whole,
 )
@@ -361,18 +362,15 @@ def styles(group, numbers):
             before = list(model.parameters())
             dg.nn.parallelize(model, group)
             assert all(p is q for p, q in zip(model.parameters(), before, strict=True))
-        plans = []
-        for layer in model.mlp[0], model.mlp[2]:
-            layer.register_forward_hook(lambda *_, plans=plans: plans.append(group.last_plan))
         for length in 4, 7, 1:
             tokens = torch.arange(2 * length, device=group.device).view(2, -1) % 11
-            results = model(tokens), plain(tokens)
+            with spy("all_gather_gemm") as gathers, spy("gemm_reduce_scatter") as scatters:
+                results = model(tokens), plain(tokens)
+            assert (gathers.call_count, scatters.call_count) == (1 if prepares else 2, 1)
             close(*results)
             for result in results:
                 result.square().sum().backward()
             assert_same_gradients(model, plain)
-        assert "scatter" in str(plans[1])
-        assert prepares or "gather" in str(plans[0])
     assert dg.nn.group_of(group.mesh) is group
 
     style = dg.nn.ColwiseParallel(output_layouts=Shard(0))

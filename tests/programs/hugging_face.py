@@ -23,6 +23,7 @@ from tests.programs.transformer import (
     counting,
     equal,
     shared_folder,
+    spy,
     wait_for_all,
 )
 from tests.ranks import ROOT
@@ -96,11 +97,9 @@ def taking_over(group, numbers):
         weight = down.weight
         dg.nn.parallelize(model, group)
         assert down.weight is weight
-        with mock.patch.object(
-            dg.functional, "gemm_all_reduce", wraps=dg.functional.gemm_all_reduce
-        ) as spy:
+        with spy("gemm_all_reduce") as reductions:
             model(prompt(group))
-        assert spy.call_count == 4
+        assert reductions.call_count == 4
         for _ in range(2):
             assert_acts_like(model, plain, group)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)

@@ -3,6 +3,7 @@
 import functools
 import os
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import distgemm as dg
+from distgemm import functional
 from tests.jobs import FOLDER_VARIABLE
 
 VOCABULARY, HEAD_SIZE, HEADS, INTERMEDIATE = 32, 8, 6, 112
@@ -138,6 +140,10 @@ def assert_same_gradients(model, plain, assert_same=close):
 
 def assert_same_weights(model, plain, assert_same=close):
     assert_same(dg.nn.full_state_dict(model), plain.state_dict(), check_device=False)
+
+
+def spy(operation):
+    return mock.patch.object(functional, operation, wraps=getattr(functional, operation))
 
 
 def shared_folder(name):
