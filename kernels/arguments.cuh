@@ -55,7 +55,7 @@ struct Wait {
     int flag, sender, position;
 };
 
-// One CTA's tile. It has a `first_k_block` if its chunks arrive along K, and otherwise -1.
+// One CTA's tile. In a gather its K starts at `first_k_block`, and wraps round.
 // `first` and `count` select its waits in a gather, its routes in a scatter.
 struct ListedTile {
     int row, column, panel, first_k_block, first, count;

@@ -103,6 +103,7 @@ struct ResultWriter {
     const GemmArguments& arguments;
     u8 (&slots)[kSlots][kBoxBytes];
     const int team_warp;
+    const bool spoils;  // then every result is NaN
     int next_slot = 0;
     bool holds_tile = false;
     u32 largest = 0;
@@ -160,11 +161,12 @@ struct ResultWriter {
 
     DG_INLINE void write(Accumulators& accumulators, const Bias& bias, const Tile& tile) {
         const Epilogue& epilogue = arguments.epilogue;
-        if (epilogue.alpha != 1) {
+        const float alpha = spoils ? __uint_as_float(0x7fffffff) : epilogue.alpha;
+        if (alpha != 1) {
 #pragma unroll
             for (auto& strip : accumulators)
 #pragma unroll
-                for (float& value : strip) value *= epilogue.alpha;
+                for (float& value : strip) value *= alpha;
         }
         if constexpr (kHasBias) bias.add_to(accumulators);
 #pragma unroll

@@ -17,12 +17,20 @@ DG_INLINE void report_amax(u32* amax, u32 bits) {
     if (lane() == 0 && bits > 0) atomicMax(amax, bits);
 }
 
-// Programmatic dependent launch: wait for the kernel before, then let the one after start up.
-DG_INLINE void follow_previous_kernel(bool admits_next = true) {
+// Programmatic dependent launch: the next kernel may start up once a thread of every block has
+// called this or left. It then holds its SMs, which a late peer's kernels or NCCL's may need, so a
+// block that waits for a peer calls this only after its last wait.
+DG_INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+DG_INLINE void follow_previous_kernel(bool waits_for_peers) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    if (admits_next) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+    if (!waits_for_peers) admit_next_kernel();
 }
 
 DG_INLINE u32 peek(const u32* address) {
@@ -60,7 +68,7 @@ DG_INLINE u64 nanoseconds() {
     return now;
 }
 
-// As in distgemm/failure.py, which also unpacks the word.
+// As in distgemm/comm/failure.py, which also unpacks the word.
 enum Cause : u32 { kTimedOut = 1, kPlansDiffer = 2, kRoundsOverlap = 3 };
 
 // Every rank is poisoned before this thread can go on to raise a flag over incomplete data.

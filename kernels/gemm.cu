@@ -17,7 +17,7 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
     const int team = kTeams > 1 ? warp / kTeamWarps : 0, team_warp = warp % kTeamWarps;
     int steps = k_steps(arguments);
     const Seat seat = Seat::mine();
-    ResultWriter writer{arguments, shared.boxes[warp], team_warp};
+    ResultWriter writer{arguments, shared.boxes[warp], team_warp, has_bad_offsets(arguments)};
     Accumulators accumulators;
     Cursor cursor;
     cursor.skip(team * steps);
@@ -85,7 +85,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClus
     if (kRole != kGather && kForm != kSparse && kGrouping == kUngrouped && warp == 2 && elect_one())
         prefetch_during_launch(arguments);
     __syncwarp();
-    if (warp != 0) follow_previous_kernel();  // the loader has something to do first
+    if (warp != 0) follow_previous_kernel(kRole == kGather);  // the loader has work to do first
 
     if (warp < 4) {
         if constexpr (kConsumers > 1) shrink_registers<kProducerRegisters>();

@@ -76,9 +76,9 @@ DG_INLINE void load_block(const TileWalk& walk, const TileLoads& loads, Shared& 
 DG_INLINE void run_loader(const GemmArguments& arguments, Shared& shared) {
     const Seat seat = Seat::mine();
     TileWalk walk{arguments};
-    if constexpr (kGrouping != kUngrouped) follow_previous_kernel();  // it may write the offsets
+    if constexpr (kGrouping != kUngrouped) follow_previous_kernel(false);  // it may write offsets
     bool has_tile = walk.reach(first_tile(), seat);
-    if constexpr (kGrouping == kUngrouped) follow_previous_kernel();
+    if constexpr (kGrouping == kUngrouped) follow_previous_kernel(kRole == kGather);
     if constexpr (kRole == kGather && kForm != kSparse) prefetch_during_wait(walk, seat);
 
     ChunkGate gate{arguments.tables, shared.pending};
@@ -100,6 +100,7 @@ DG_INLINE void run_loader(const GemmArguments& arguments, Shared& shared) {
             cursor.advance();
         }
     }
+    if constexpr (kRole == kGather) admit_next_kernel();
     if constexpr (kGrouping != kUngrouped) {
         shared.stage_emptied[cursor.stage].wait(cursor.parity ^ 1);
         shared.steps[cursor.stage] = 0;

@@ -56,8 +56,7 @@ DG_INLINE void stage_scales(const BeginArguments& arguments, u32 block, u32 bloc
 
 extern "C" __global__ void __launch_bounds__(DG_THREADS)
     distgemm_begin(const __grid_constant__ BeginArguments arguments) {
-    // A late peer may need a kernel of this rank's, so the GEMM must not take the SMs before it.
-    follow_previous_kernel(blockIdx.x != 0);
+    follow_previous_kernel(blockIdx.x == 0);
     if (blockIdx.x == 0) {
         meet_peers(arguments.control, arguments.plan, arguments.words);
     } else {
@@ -88,7 +87,7 @@ DG_INLINE void check_nccl_round(Control* control, int ranks) {
 // One sum whose chunks are known to be there.
 extern "C" __global__ void __launch_bounds__(DG_THREADS)
     distgemm_add(const __grid_constant__ AddArguments arguments) {
-    follow_previous_kernel();
+    follow_previous_kernel(false);
     const int warps = gridDim.x * DG_THREADS / 32;
     for (int piece = (blockIdx.x * DG_THREADS + threadIdx.x) / 32; piece < arguments.sum.pieces;
          piece += warps)
@@ -107,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(DG_THREADS, 3)
     distgemm_finish(const __grid_constant__ FinishArguments arguments) {
     const Tables& tables = arguments.tables;
     Control* control = arguments.arrivals.control;
-    follow_previous_kernel();
+    follow_previous_kernel(true);
     work_on_sums<DG_WIRE>(
         tables, arguments.epilogue, arguments.outputs[0],
         [=](const Wait& wait) { wait_for_flag(control, wait); }, [] { return false; });
@@ -117,6 +116,7 @@ extern "C" __global__ void __launch_bounds__(DG_THREADS, 3)
     // Only the last block to get here knows whether any wait gave up.
     __shared__ bool failed;
     __syncthreads();
+    admit_next_kernel();
     if (threadIdx.x == 0) {
         bool last = gridDim.x == 1;
         if (!last) {

@@ -36,13 +36,23 @@ DG_INLINE ListedTile listed_tile(const GemmArguments& arguments, int index, Seat
     return arguments.tables.tiles[index * kSharers + seat.rank() % kSharers];
 }
 
-// A loader's way through its tiles and their K. With groups, it reads their offsets as it comes to
-// them.
+// Whether any offset decreases or overruns. A whole warp calls this.
+DG_INLINE bool has_bad_offsets(const GemmArguments& arguments) {
+    if constexpr (kGrouping == kUngrouped) return false;
+    bool bad = false;
+    for (int group = lane(); group < arguments.groups; group += 32) {
+        const int start = group ? arguments.offsets[group - 1] : 0, end = arguments.offsets[group];
+        bad |= end < start || end > arguments.grouped_extent;
+    }
+    return __any_sync(kWholeWarp, bad);
+}
+
+// A loader's way through its tiles and their K. Every tile adds K in the same order, so that a
+// row's bits do not depend on where it stands. With groups, it reads offsets as it comes to them.
 struct TileWalk {
     const GemmArguments& arguments;
     Tile tile;
-    int first_block = -1;  // if the chunks dictate the order of K
-    bool backwards = true;
+    int first_block = 0;                 // where a gather's K starts, to wrap round
     int group = -1, start = 0, end = 0;  // of the group's rows or K
     int next_group_index = 0;            // of its first tile
 
@@ -67,13 +77,12 @@ struct TileWalk {
     DG_INLINE int block_at(int position) const {
         const int blocks = kGrouping == kGroupsOfDepth ? steps() : arguments.k_blocks;
         if (is_padding() || (kSplits > 1 && kRole == kGather && position >= blocks)) return blocks;
-        if (first_block < 0) return backwards ? blocks - 1 - position : position;
+        if constexpr (kRole != kGather) return position;
         return first_block + position - (first_block + position >= blocks ? blocks : 0);
     }
 
     // Returns false if there is no such tile. `index` never decreases.
     DG_INLINE bool reach(int index, Seat seat) {
-        backwards = !backwards;  // each wave starts at the end of K that is still in L2
         if constexpr (kGrouping != kUngrouped) return reach_in_groups(index, seat);
         if (index >= arguments.tiles) return false;
         if constexpr (kRole == kLocal) {

@@ -37,11 +37,17 @@ def multiply(
 def _grouped_product(
     a: torch.Tensor, b: torch.Tensor, output: torch.Tensor, encoding: Encoding
 ) -> None:
-    """Unlike the kernel, this reads the offsets on the host. It bounds them in the same way."""
+    """Unlike the kernel, this reads the offsets on the host, and so can refuse bad ones."""
     assert encoding.offsets is not None
     of_rows = b.dim() == 3
     extent = a.shape[0 if of_rows else 1]
-    ends = [min(end, extent) for end in itertools.accumulate([0, *encoding.offsets.tolist()], max)]
+    ends = [0, *encoding.offsets.tolist()]
+    for group, (start, end) in enumerate(itertools.pairwise(ends)):
+        if not start <= end <= extent:
+            raise ValueError(
+                f"offs[{group}] is {end}, but must lie between {start} and {extent}: offs holds "
+                "the end of each group, which is the cumulative sum of their sizes"
+            )
     for group, part in enumerate(itertools.starmap(slice, itertools.pairwise(ends))):
         if not of_rows:
             _product(a[:, part], b[part], output[group], encoding)

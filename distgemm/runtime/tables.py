@@ -100,8 +100,7 @@ class Tables:
                 position = 0 if origin in needed else (needed.start - origin) % blocks
                 waits.append((chunk.flag, chunk.sender, position))
         self._waits += sorted(waits, key=lambda wait: wait[2])
-        in_order = any(position for _, _, position in waits)
-        return origin if in_order else -1, len(self._waits) - len(waits), len(waits)
+        return origin, len(self._waits) - len(waits), len(waits)
 
     def lay_pushes(self) -> None:
         copies = self._round.program.copies
