@@ -3,8 +3,11 @@
 The store, unlike a collective, shows who has not come, and needs neither a GPU nor a backend.
 """
 
+import contextlib
 import os
+import secrets
 import struct
+from collections.abc import Iterator
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -12,7 +15,7 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from .environment import Placement
 from .polling import PollingWorld, attempts
-from .world import LaunchError
+from .world import LaunchError, RanksAbsent
 
 _RECORD_HEADER = struct.Struct("<II")  # rank, payload length
 
@@ -37,20 +40,16 @@ class TorchWorld(PollingWorld):
         self.launcher = "torch"
         self.rank, self.size, self.job_rank = rank, size, job_rank
         self.process_group = process_group
-        # torchrun's store outlives a restart of the workers, and their keys with it.
-        prefix = f"distgemm/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        # Ranks open their worlds in the same order, so each one's own count names this world.
-        ordinal = store.add(f"{prefix}/opened/{rank}", 1)
-        self.store: Store = PrefixStore(f"{prefix}/{ordinal}", store)
+        name = _agree_on_name(PrefixStore("distgemm/naming", store), rank, size, timeout)
+        self.store: Store = PrefixStore(f"distgemm/{name}", store)
         self._round = 0
         self._call_roll(job_size, timeout)
 
     def _gather(self, payload: bytes, timeout: float) -> dict[int, bytes]:
         self._round += 1
         key = str(self._round)
-        record = _RECORD_HEADER.pack(self.rank, len(payload)) + payload
-        try:
-            self.store.append(key, record)  # type: ignore[attr-defined]
+        with _naming_a_lost_store():
+            _append(self.store, key, self.rank, payload)
             for _ in attempts(timeout):
                 arrived = _parse_records(self.store.get(key))
                 if len(arrived) == self.size:
@@ -58,11 +57,40 @@ class TorchWorld(PollingWorld):
                         # Everyone has written to this round, so nobody still reads the last.
                         self.store.delete_key(str(self._round - 1))
                     break
-        except dist.DistError as error:
-            raise LaunchError(
-                f"lost torch.distributed's store, whose host has probably exited: {error}"
-            ) from error
         return arrived
+
+
+def _agree_on_name(store: Store, rank: int, size: int, timeout: float) -> str:
+    """A name that no earlier world has had, the same on every rank.
+
+    torchrun's store outlives a restart, and its hosts count restarts differently. So each rank
+    posts a random token, and trusts only the replies to that token, which cannot be left over.
+    """
+    own, posts = secrets.token_hex(8), [f"post/{peer}" for peer in range(size)]
+    answered = {b""}
+    with _naming_a_lost_store():
+        for key in (own, *posts):
+            store.append(key, b"")  # type: ignore[attr-defined]  # reading a missing key blocks
+        store.set(posts[rank], own)
+        for _ in attempts(timeout):
+            # In this order, because a rank that has replied has posted, and needs our reply too.
+            replies = _parse_records(store.get(own))
+            for token in set(store.multi_get(posts)) - answered:
+                _append(store, token.decode(), rank, own.encode())
+                answered.add(token)
+            if len(replies) == size:
+                return replies[0].decode()
+    raise RanksAbsent(set(range(size)) - replies.keys() - {rank}, timeout)
+
+
+@contextlib.contextmanager
+def _naming_a_lost_store() -> Iterator[None]:
+    try:
+        yield
+    except dist.DistError as error:
+        raise LaunchError(
+            f"lost torch.distributed's store, whose host has probably exited: {error}"
+        ) from error
 
 
 def from_process_group(group: dist.ProcessGroup | None, timeout: float) -> TorchWorld:
@@ -124,6 +152,11 @@ def _launcher_store(address: str, port: int, serve: bool, timeout: float) -> Sto
 def store_timeout(seconds: float) -> timedelta:
     """`seconds` in a range that torch takes: it reads zero as no deadline, and has no infinity."""
     return timedelta(seconds=min(max(seconds, 1.0), 1e6))
+
+
+def _append(store: Store, key: str, rank: int, payload: bytes) -> None:
+    record = _RECORD_HEADER.pack(rank, len(payload)) + payload
+    store.append(key, record)  # type: ignore[attr-defined]
 
 
 def _parse_records(data: bytes) -> dict[int, bytes]:

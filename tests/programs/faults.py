@@ -181,13 +181,12 @@ def run_rank(variables, fault, warm, drained):
         act_as_victim(fault, warm)
 
 
-def start(index, fault, port):
+def start(fault, port):
     variables = {
         "WORLD_SIZE": fault.ranks,
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": port,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        "TORCHELASTIC_RESTART_COUNT": index,  # keeps the jobs apart in their one store
     }
     warm, drained = FORK.Barrier(fault.ranks), FORK.Event()
     ranks = [
@@ -214,23 +213,23 @@ def finish(fault, ranks, drained, _warm):
     assert drained.is_set(), fault
 
 
-def serve_store(pipe):
-    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    pipe.send(store.port)
+def serve_stores(pipe):
+    stores = [TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) for _ in FAULTS]
+    pipe.send([store.port for store in stores])
     signal.pause()
 
 
 def main():
     torch.set_num_threads(1)
     ours, theirs = FORK.Pipe()
-    FORK.Process(target=serve_store, args=(theirs,), daemon=True).start()
-    port, running = ours.recv(), []
+    FORK.Process(target=serve_stores, args=(theirs,), daemon=True).start()
+    ports, running = ours.recv(), []
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: [child.kill() for child in FORK.active_children()])
         names = sys.argv[1:]
         for index, name in enumerate(names):
             for ahead in range(len(running), min(index + AT_ONCE, len(names))):
-                running.append(start(ahead, FAULTS[names[ahead]], port))
+                running.append(start(FAULTS[names[ahead]], ports[ahead]))
             with reported(name):
                 finish(*running[index])
 
