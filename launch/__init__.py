@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING
 
-from .abort import abort_job_on_failure
-from .environment import launched_rank, launched_size, placement, started_by_mpi
+from . import abort as abort  # its exit handler must be there even if a rank never connects
+from .environment import launched_rank, launched_size, placement
 from .mpi_world import MpiWorld, mpi_is_running
 from .world import LaunchError, RanksAbsent, SingleWorld, World
 
@@ -23,11 +23,6 @@ __all__ = [
     "launched_rank",
     "launched_size",
 ]
-
-# On import, because a rank can fail before it connects, and `sys.exit(main())` looks up
-# sys.exit before `main` runs.
-if started_by_mpi():
-    abort_job_on_failure()
 
 
 def connect(

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from .world import LaunchError
 
+# Set where torchrun's variables only repeat what an MPI launcher said.
+DERIVED_VARIABLE = "DISTGEMM_RANK_FROM_MPI"
+
 
 class Placement(NamedTuple):
     """Where a launcher put this process. `size_variable` says who claims so, for messages."""
@@ -47,6 +50,8 @@ def placement() -> Placement | None:
     for names in _CONVENTIONS:
         if not all(os.environ.get(name) for name in (names.marker, names.rank, names.size)):
             continue
+        if names.marker == "MASTER_ADDR" and DERIVED_VARIABLE in os.environ:
+            continue
         rank, size = _integer(names.rank), _integer(names.size)
         if not 0 <= rank < size:
             raise LaunchError(f"{names.rank}={rank} is not a rank of {names.size}={size}")
@@ -68,15 +73,6 @@ def launched_rank() -> int | None:
     """This process's rank according to the launcher, or None without a launcher."""
     place = placement()
     return None if place is None else place.rank
-
-
-def started_by_mpi() -> bool:
-    """Whether an MPI launcher started this process. Bad variables are for `connect` to report."""
-    try:
-        place = placement()
-    except LaunchError:
-        return False
-    return place is not None and place.launcher == "mpi"
 
 
 def _integer(variable: str) -> int:

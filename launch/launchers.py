@@ -29,6 +29,7 @@ _PROBE_TIMEOUT = 60.0
 class Launcher(NamedTuple):
     """A command to put before the program, and defaults for the environment."""
 
+    family: str  # "mpi" or "torch"
     command: list[str]
     defaults: dict[str, str]
 
@@ -45,7 +46,7 @@ def find_launcher(name: str | None, count: int, environment: Mapping[str, str]) 
                 raise
     script = str(Path(__file__).with_name("torchrun.py"))
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}", "--no-python"]
-    return Launcher([sys.executable, "-P", script, *options], {})
+    return Launcher("torch", [sys.executable, "-P", script, *options], {})
 
 
 def _mpi_launcher(count: int, environment: Mapping[str, str]) -> Launcher:
@@ -62,9 +63,8 @@ def _mpi_launcher(count: int, environment: Mapping[str, str]) -> Launcher:
         if is_open_mpi and ("Open MPI" in version or "OpenRTE" in version):
             return _open_mpi(program, count, environment)
         if not is_open_mpi and ("HYDRA" in version or "Intel(R) MPI" in version):
-            return Launcher(
-                [program, "-launcher", "fork", "-hosts", "localhost", "-n", str(count)], {}
-            )
+            local = ["-launcher", "fork", "-hosts", "localhost"]
+            return Launcher("mpi", [program, *local, "-n", str(count)], {})
     raise LaunchError(
         f"mpi4py loads {'Open MPI' if is_open_mpi else 'MPICH'}, but its mpiexec is neither "
         "beside Python nor on PATH: add it to PATH, or use the torch launcher"
@@ -83,7 +83,7 @@ def _open_mpi(program: str, count: int, environment: Mapping[str, str]) -> Launc
     if shutil.which("ssh", path=environment.get("PATH")) is None:
         # Open MPI insists on finding a remote shell, although local ranks never use it.
         defaults["OMPI_MCA_plm_rsh_agent"] = "/bin/false"
-    return Launcher([*command, "-n", str(count)], defaults)
+    return Launcher("mpi", [*command, "-n", str(count)], defaults)
 
 
 def _mpi_programs(environment: Mapping[str, str]) -> Iterator[str]:

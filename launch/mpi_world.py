@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import faulthandler
+import re
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .abort import abort_job_on_failure
 from .environment import Placement, placement
 from .polling import PollingWorld, attempts
 from .world import LaunchError
@@ -27,10 +29,9 @@ class MpiWorld(PollingWorld):
     """The ranks of `comm`, or of the whole job if that is None."""
 
     def __init__(self, comm: MPI.Intracomm | None, timeout: float) -> None:
-        _start_mpi(max(timeout, _LEAST_STARTUP_TIMEOUT))
+        start_mpi(max(timeout, _LEAST_STARTUP_TIMEOUT))
         from mpi4py import MPI
 
-        abort_job_on_failure()
         _check_launcher_agrees()
         comm = MPI.COMM_WORLD if comm is None else comm
         if not isinstance(comm, MPI.Intracomm) or comm == MPI.COMM_NULL:
@@ -45,6 +46,8 @@ class MpiWorld(PollingWorld):
         self._comm = comm
         # Idup could not say who is missing, so first see that all are here.
         self._call_roll(MPI.COMM_WORLD.Get_size(), timeout)
+        if self.size == MPI.COMM_WORLD.Get_size():
+            _unlink_mpichs_segments()
         self._comm, request = comm.Idup()
         if not any(request.Test() for _ in attempts(timeout)):
             _abandoned.append(request)
@@ -111,7 +114,16 @@ def _discard_missed_roll_calls() -> None:
                 message.Recv(bytearray(status.Get_count()))
 
 
-def _start_mpi(timeout: float) -> None:
+def _unlink_mpichs_segments() -> None:
+    """MPICH removes them only in MPI_Finalize. Once every rank has them, they need no name."""
+    with contextlib.suppress(OSError):
+        mappings = Path("/proc/self/maps").read_text(errors="replace")
+        for name in re.findall(r" (/dev/shm/mpich_\w+)$", mappings, re.MULTILINE):
+            Path(name).unlink(missing_ok=True)
+
+
+def start_mpi(timeout: float = _LEAST_STARTUP_TIMEOUT) -> None:
+    """Initialise MPI unless it runs. The process exits if the others do not follow in time."""
     _load_mpi()
     from mpi4py import MPI
 

@@ -6,6 +6,7 @@ import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from .children import run_child
 from .environment import placement
@@ -45,18 +46,34 @@ def start_ranks(
         raise LaunchError(f"cannot start ranks from within a rank ({place.size_variable} is set)")
 
     variables = {**_defaults(count), **os.environ, **(environment or {})}
-    variables[_COMMAND_VARIABLE] = shlex.join([sys.executable, *arguments])
+    for name in ("MASTER_ADDR", "MASTER_PORT"):
+        variables.pop(name, None)  # they would be those of another job
     _keep_checkout_importable(variables)
     if not use_gpus:
         variables["CUDA_VISIBLE_DEVICES"] = ""
-    command, launcher_defaults = find_launcher(launcher, count, variables)
+    family, command, launcher_defaults = find_launcher(launcher, count, variables)
     variables = launcher_defaults | variables
+    variables[_COMMAND_VARIABLE] = shlex.join(_rank_command(family, arguments))
 
     gpus = visible_gpus(variables)
     with contextlib.ExitStack() as stack:
         if 0 < len(gpus) < count:
             variables = stack.enter_context(private_mps(variables, gpus))
         return run_child([*command, *_RUN_COMMAND], variables)
+
+
+def become_rank(family: str, arguments: Sequence[str]) -> NoReturn:
+    """Turn this process, which a launcher of that family started, into `python *arguments`."""
+    variables = dict(os.environ)
+    _keep_checkout_importable(variables)
+    os.execve(sys.executable, _rank_command(family, arguments), variables)
+
+
+def _rank_command(family: str, arguments: Sequence[str]) -> list[str]:
+    # distgemm's own commands end a failed job themselves, and need no variables.
+    if family == "mpi" and list(arguments[:2]) != ["-m", "distgemm"]:
+        return [sys.executable, "-P", "-m", f"{__package__}.rank", *arguments]
+    return [sys.executable, *arguments]
 
 
 def _defaults(count: int) -> dict[str, str]:

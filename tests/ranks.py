@@ -21,6 +21,12 @@ import json, sys
 from distgemm.launch.start import start_ranks
 sys.exit(start_ranks(**json.loads(sys.argv[1])))
 """
+_MPIEXEC = """
+import os, sys
+from distgemm.launch.launchers import find_launcher
+_, command, defaults = find_launcher("mpi", int(sys.argv[1]), os.environ)
+os.execve(command[0], [*command, sys.executable, *sys.argv[2:]], defaults | os.environ)
+"""
 
 
 class Overrun(AssertionError):
@@ -42,6 +48,11 @@ def run_ranks(count, program, *, launcher=None, environment=None, timeout=300, g
     return run_python(
         ["-c", _START, json.dumps(request)], environment=environment, timeout=timeout, gpus=gpus
     )
+
+
+def run_under_mpiexec(count, arguments, **options):
+    """A bare `mpiexec -n count python *arguments`, without `distgemm run`."""
+    return run_python(["-c", _MPIEXEC, count, *arguments], **options)
 
 
 def run_in_one_job(count, commands, **options):

@@ -17,6 +17,7 @@ from tests.ranks import (
     eventually,
     run_python,
     run_ranks,
+    run_under_mpiexec,
     start_python,
     surviving_ranks,
 )
@@ -36,6 +37,12 @@ def test_an_exception_before_a_call_ends_the_job(tmp_path):
     assert "KeyError: 'the cause'" in job.stderr
     assert (tmp_path / "0.drained").exists()
     assert eventually(lambda: not surviving_ranks(tmp_path), timeout=10)
+
+
+def test_exiting_from_a_with_block_fails_the_group_under_a_bare_mpiexec(tmp_path):
+    job = run_under_mpiexec(2, [ENDINGS, "exit", tmp_path], timeout=120)
+    assert job.returncode != 0
+    assert "rank 0 raised an exception" in job.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

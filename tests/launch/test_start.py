@@ -1,7 +1,10 @@
 """Starting ranks, ending them, and the command line that does so."""
 
 import json
+import os
+import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +16,7 @@ from tests.ranks import (
     eventually,
     run_python,
     run_ranks,
+    run_under_mpiexec,
     start_python,
     surviving_ranks,
 )
@@ -32,6 +36,7 @@ def distgemm(*arguments, environment=None):
         ("mpi", "raise", 1),
         ("mpi", "raise-early", 1),
         ("mpi", "exit", 7),
+        ("mpi", "exit-early", 7),
         ("mpi", "system-exit", 7),
         ("torch", "exit", 7),
     ],
@@ -44,6 +49,52 @@ def test_one_failing_rank_ends_the_job(tmp_path, launcher, how, status):
     assert eventually(lambda: not surviving_ranks(tmp_path), timeout=10)
 
 
+def test_a_crash_before_the_script_uses_mpi_ends_the_job(tmp_path):
+    result = run_ranks(2, [FAILURE, "crash-early", tmp_path], launcher="mpi", timeout=60)
+    assert result.returncode != 0
+    assert eventually(lambda: not surviving_ranks(tmp_path), timeout=10)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "how", "status"),
+    [
+        ("", "raise", 1),
+        ("", "raise-early", 1),
+        ("-m mpi4py", "exit", 7),
+        ("-m distgemm run", "exit", 7),
+        ("-m distgemm run", "exit-early", 7),
+    ],
+)
+def test_one_failing_rank_ends_the_job_of_the_users_own_mpiexec(tmp_path, prefix, how, status):
+    result = run_under_mpiexec(2, [*prefix.split(), FAILURE, how, tmp_path], timeout=60)
+    assert result.returncode == status, result.stderr
+    assert eventually(lambda: not surviving_ranks(tmp_path), timeout=10)
+
+
+def test_a_command_that_fails_on_one_rank_ends_the_job():
+    program = """
+import sys
+from distgemm.launch import connect, launched_rank
+from distgemm.tools.cli import main
+sys.argv[1:] = ["run", "no-such-script.py"]
+main() if launched_rank() else connect(timeout=600)
+"""
+    result = run_under_mpiexec(2, ["-c", program], timeout=60)
+    assert result.returncode == 2, result.stderr
+
+
+def test_exiting_is_left_as_python_made_it():
+    program = """
+import sys
+before = sys.exit, dict(vars(SystemExit))
+import distgemm
+distgemm.launch.connect(timeout=60)
+assert (sys.exit, dict(vars(SystemExit))) == before
+"""
+    result = run_under_mpiexec(2, ["-c", program])
+    assert result.returncode == 0, result.stderr
+
+
 def test_a_rank_that_finishes_first_does_not_end_the_job(tmp_path):
     result = run_ranks(2, [FAILURE, "succeed", tmp_path], launcher="mpi", timeout=60)
     assert result.returncode == 0, result.stderr
@@ -52,7 +103,12 @@ def test_a_rank_that_finishes_first_does_not_end_the_job(tmp_path):
 
 @pytest.mark.parametrize(
     ("launcher", "number"),
-    [("mpi", signal.SIGINT), ("mpi", signal.SIGKILL), ("torch", signal.SIGTERM)],
+    [
+        ("mpi", signal.SIGINT),
+        ("mpi", signal.SIGTERM),
+        ("mpi", signal.SIGKILL),
+        ("torch", signal.SIGTERM),
+    ],
 )
 def test_a_signal_ends_every_rank(tmp_path, launcher, number):
     command = ["-m", "distgemm", "run", "-n", 2, "--launcher", launcher, FAILURE, "hang", tmp_path]
@@ -63,17 +119,53 @@ def test_a_signal_ends_every_rank(tmp_path, launcher, number):
     assert ready, stderr
     assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
     assert eventually(lambda: not surviving_ranks(tmp_path), timeout=10)
+    segments = re.findall(r"/dev/shm/\S+", (tmp_path / "0.maps").read_text())
+    assert eventually(lambda: not any(Path(name).exists() for name in segments), 10), segments
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_arguments_reach_the_script_untouched(tmp_path, launcher, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    result = distgemm("run", "-n", 3, "--launcher", launcher, REPORT, tmp_path, *AWKWARD_ARGUMENTS)
+    script = os.path.relpath(REPORT)
+    result = distgemm("run", "-n", 3, "--launcher", launcher, script, tmp_path, *AWKWARD_ARGUMENTS)
     assert result.returncode == 0, result.stderr
     for rank in range(3):
         report = json.loads((tmp_path / f"rank-{rank}.json").read_text())
         assert report["arguments"] == AWKWARD_ARGUMENTS
         assert int(report["environment"]["OMP_NUM_THREADS"]) >= 1
+        assert (report["file"], report["path"][0]) == (str(Path.cwd() / script), str(PROGRAMS))
+
+
+_TORCH_SCRIPT = """
+import os, sys, torch, torch.distributed as dist
+from distgemm.launch import connect
+world = connect(timeout=60)
+assert world.launcher == "mpi"
+dist.init_process_group("gloo")
+assert dist.get_rank() == int(os.environ["LOCAL_RANK"]) == world.rank
+assert dist.get_world_size() == int(os.environ["LOCAL_WORLD_SIZE"]) == 3
+dist.all_reduce(total := torch.tensor(world.rank + 1))
+sys.stdout.write(f"{total} at {os.environ['MASTER_ADDR']}\\n")
+dist.destroy_process_group()
+"""
+
+
+def test_under_mpi_a_script_can_initialise_a_process_group(tmp_path):
+    (script := tmp_path / "script.py").write_text(_TORCH_SCRIPT)
+    stale = {"MASTER_ADDR": "127.0.0.2", "MASTER_PORT": "none"}
+    result = distgemm("run", "-n", 3, "--launcher", "mpi", script, environment=stale)
+    assert result.stdout.splitlines() == ["6 at 127.0.0.1"] * 3, result.stderr
+
+
+def test_under_the_users_own_mpiexec_the_users_address_is_kept(tmp_path):
+    command = ["-m", "distgemm", "run", REPORT, tmp_path]
+    result = run_under_mpiexec(2, command, environment={"MASTER_ADDR": "127.0.0.2"})
+    assert result.returncode == 0, result.stderr
+    found = [json.loads(path.read_text())["environment"] for path in sorted(tmp_path.iterdir())]
+    names = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+    assert [[variables[name] for name in names] for variables in found] == [
+        [rank, "2", "127.0.0.2", found[0]["MASTER_PORT"]] for rank in "01"
+    ]
 
 
 def test_a_module_runs_with_the_users_thread_count(tmp_path):

@@ -2,15 +2,17 @@
 
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from distgemm.launch import LaunchError, SingleWorld, connect, launched_rank, launched_size
 from distgemm.launch.descriptors import share_descriptor
+from distgemm.launch.environment import DERIVED_VARIABLE, placement
 from distgemm.launch.hosts import host_id
 from tests.jobs import Job
 from tests.programs.launch_cases import CASES
-from tests.ranks import LAUNCHERS, run_python, start_python
+from tests.ranks import LAUNCHERS, PROGRAMS, run_python, start_python
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,21 @@ assert connect(timeout=60).launcher == "single" and "mpi4py" not in sys.modules
     assert result.returncode == 0, result.stderr
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def test_ranks_meet_again_after_torchrun_restarts_them_on_two_hosts(tmp_path):
+    options = ["--nnodes=2", "--max-restarts=1", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
+    options.append(f"--rdzv-endpoint=127.0.0.1:{free_port()}")
+    command = ["-m", "torch.distributed.run", *options, PROGRAMS / "restarted.py", tmp_path]
+    with ThreadPoolExecutor() as pool:
+        agents = list(pool.map(run_python, [command] * 2))
+    outputs = sorted(agent.stdout for agent in agents)
+    assert outputs == ["recovered after 0\n", "recovered after 1\n"], agents
+
+
 def test_torch_variables_alone_connect_ranks_and_leave_initialisation_to_the_program():
     program = """
 import torch.distributed as dist
@@ -49,9 +66,7 @@ world = connect(timeout=60)
 dist.init_process_group("gloo")
 print(world.launcher, world.local_rank, world.exchange(b"%d" % dist.get_rank(), 60))
 """
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": 2}
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2}
     ranks = [start_python(["-c", program], environment=shared | {"RANK": r}) for r in range(2)]
     outputs = [process.communicate(timeout=120) for process in ranks]
     for rank, (stdout, stderr) in enumerate(outputs):
@@ -87,6 +102,15 @@ connect(timeout=60)
 def test_rank_and_size_come_from_the_innermost_launcher(monkeypatch, variables, expected):
     monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
     assert (launched_rank(), launched_size()) == expected
+
+
+def test_variables_that_only_repeat_sruns_leave_the_job_to_mpi(monkeypatch):
+    variables = {"SLURM_STEP_ID": "0", "SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"}
+    variables |= {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+    monkeypatch.setattr(os, "environ", variables)
+    assert placement().launcher == "torch"
+    variables[DERIVED_VARIABLE] = "1"
+    assert placement().launcher == "mpi"
 
 
 @pytest.mark.parametrize(("rank", "message"), [("two", "not an integer"), ("3", "not a rank of")])

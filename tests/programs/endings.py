@@ -1,4 +1,4 @@
-"""Rank 0 never makes the call that the others wait in. Usage: endings.py raise|hang FOLDER."""
+"""Rank 0 never makes the call that the others wait in. Usage: endings.py raise|exit|hang FOLDER."""
 
 import os
 import sys
@@ -19,6 +19,9 @@ transport.drain = lambda: (drain(), (folder / f"{group.rank}.drained").touch())
 if group.rank == 0:
     if how == "raise":
         raise KeyError("the cause")
+    if how == "exit":
+        with group:
+            sys.exit(3)
     time.sleep(600)
 a = torch.ones(8, 8, dtype=torch.bfloat16, device=group.device)
 dg.all_gather_gemm(a, a, group)

@@ -239,7 +239,7 @@ def a_subgroup_may_make_the_first_mesh(world):
 
 @case
 def connect_names_a_rank_that_never_comes(world):
-    """The ranks then disagree on how many worlds they have opened, so this case comes last."""
+    """Under MPI its roll call stays unread, so this case comes last."""
     if world.rank != 2:
         with pytest.raises(RanksAbsent, match="rank 2 did not arrive within 1 s"):
             connect(timeout=SHORT_TIMEOUT)

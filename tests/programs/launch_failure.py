@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -16,6 +17,10 @@ def main():
     (folder / f"{os.getpid()}.pid").touch()
     if how == "raise-early" and launched_rank() == 1:
         raise KeyError("the cause")
+    if how == "exit-early" and launched_rank() == 1:
+        return 7
+    if how == "crash-early" and launched_rank() == 1:
+        signal.raise_signal(signal.SIGKILL)
     world = connect(timeout=600)
     if how == "succeed":
         with contextlib.suppress(SystemExit):
@@ -25,6 +30,7 @@ def main():
         (folder / f"{world.rank}.finished").touch()
         return 0
     if how == "hang":
+        (folder / f"{world.rank}.maps").write_text(Path("/proc/self/maps").read_text())
         (folder / f"{world.rank}.ready").touch()
         time.sleep(600)
     if world.rank != 1:

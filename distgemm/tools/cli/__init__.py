@@ -7,6 +7,7 @@ import typer
 
 from ...errors import DistGemmError
 from ...launch import LaunchError
+from ...launch.abort import whole_program
 from ..version import own_version
 from .bench import bench
 from .compare import compare
@@ -53,6 +54,7 @@ def _options(
     """Declares the options that come before a command."""
 
 
+@whole_program()
 def main() -> None:
     """Run the command line. A user's mistake ends it with one line and status 2."""
     try:

@@ -1,15 +1,13 @@
 """`distgemm run`: starts a Python program on several ranks."""
 
-import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ...launch import launched_size
+from ...launch.environment import placement
 from ...launch.gpus import visible_gpus
-from ...launch.start import start_ranks
+from ...launch.start import become_rank, start_ranks
 
 _RANKS_WITHOUT_GPUS = 2
 
@@ -35,10 +33,10 @@ def run(
         raise ValueError(f"there is no script {program[0]!r}; to run a module, use -m")
     arguments = ["-m", *program] if module else program
 
-    if (launched := launched_size()) is not None:
-        if ranks not in (None, launched):
-            raise ValueError(f"--ranks is {ranks}, but the launcher has started {launched} ranks")
-        os.execv(sys.executable, [sys.executable, *arguments])
+    if (place := placement()) is not None:
+        if ranks not in (None, place.size):
+            raise ValueError(f"--ranks is {ranks}, but the launcher has started {place.size} ranks")
+        become_rank(place.launcher, arguments)
     if ranks is None:
         ranks = len(visible_gpus()) or _RANKS_WITHOUT_GPUS
     raise typer.Exit(start_ranks(ranks, arguments, launcher=launcher))
