@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import launch as launch  # arms the abort that ends an MPI job when one rank fails
+from . import launch as launch  # ends an MPI job when one rank raises, even before `init`
 from .cuda.sm_limit import limit_sms
 from .errors import DistGemmError, MismatchError, PeerTimeout
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         grouped_gemm,
     )
     from .gemms.quantization import quantize
+    from .nn.async_tp import replace_async_tp
     from .runtime.group import Group, init
     from .spec.sparse import SparseWeight, sparsify
 
@@ -35,6 +36,7 @@ __all__ = [
     "limit_sms",
     "nn",
     "quantize",
+    "replace_async_tp",
     "sparsify",
 ]
 
@@ -42,6 +44,7 @@ _MODULES = {
     "Group": "runtime.group",
     "init": "runtime.group",
     "quantize": "gemms.quantization",
+    "replace_async_tp": "nn.async_tp",
     "SparseWeight": "spec.sparse",
     "sparsify": "spec.sparse",
 }
