@@ -1,5 +1,6 @@
 """What the wheel installs."""
 
+import email
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import tarfile
 import zipfile
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.ranks import ROOT
 
@@ -54,6 +56,15 @@ def test_every_source_file_is_included(wheel):
         expected |= {str(path.relative_to(ROOT)) for path in files if path.suffix != ".pyc"}
     assert {"cu", "cuh"} <= {name.rpartition(".")[2] for name in expected}
     assert expected - set(wheel.namelist()) == set()
+
+
+@pytest.mark.parametrize("bindings", ["12.9.4", "13.0.3"])
+def test_it_installs_beside_the_bindings_that_torchs_cuda_builds_need(wheel, bindings):
+    (metadata,) = (name for name in wheel.namelist() if name.endswith("METADATA"))
+    lines = email.message_from_bytes(wheel.read(metadata)).get_all("Requires-Dist")
+    needed = {each.name: each.specifier for each in map(Requirement, lines) if not each.marker}
+    assert bindings in needed["cuda-bindings"]
+    assert not [name for name in needed if name.startswith("nvidia-")]  # each is for one CUDA
 
 
 def test_the_command_is_installed(wheel):
