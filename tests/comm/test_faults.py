@@ -10,11 +10,14 @@ import pytest
 from distgemm.comm.agreement import FAILURE_WORD, FIRST_RUNNING_WORD, Agreement
 from distgemm.comm.nccl import NcclTransport
 from distgemm.launch import SingleWorld
+from tests.jobs import Job
+from tests.programs.faults import FAULTS
 from tests.ranks import (
     PROGRAMS,
     eventually,
     run_python,
     run_ranks,
+    run_under_mpiexec,
     start_python,
     surviving_ranks,
 )
@@ -22,9 +25,9 @@ from tests.ranks import (
 ENDINGS = PROGRAMS / "endings.py"
 
 
-def test_fifty_faults_on_cpu_ranks():
-    job = run_python([PROGRAMS / "faults.py"])
-    assert "50 faults ended as they should" in job.stdout, job.stderr
+@pytest.mark.parametrize("case", Job(None).cases("faults", FAULTS))
+def test_a_fault_on_cpu_ranks(case):
+    case.run()
 
 
 def test_an_exception_before_a_call_ends_the_job(tmp_path):
@@ -34,6 +37,12 @@ def test_an_exception_before_a_call_ends_the_job(tmp_path):
     assert "KeyError: 'the cause'" in job.stderr
     assert (tmp_path / "0.drained").exists()
     assert eventually(lambda: not surviving_ranks(tmp_path), timeout=10)
+
+
+def test_exiting_from_a_with_block_fails_the_group_under_a_bare_mpiexec(tmp_path):
+    job = run_under_mpiexec(2, [ENDINGS, "exit", tmp_path], timeout=120)
+    assert job.returncode != 0
+    assert "rank 0 raised an exception" in job.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -1,6 +1,6 @@
 """Injects faults into CPU ranks that no launcher ends, and checks what the others make of them.
 
-The ranks are forks of this process, so that none has to import torch.
+Usage: faults.py FAULT... The ranks are forks of this process, so that none has to import torch.
 """
 
 import contextlib
@@ -24,6 +24,7 @@ import distgemm as dg
 from distgemm.comm.host import HostRound, HostTransport
 from distgemm.schedules import SCHEDULES
 from tests.exact import Numbers, assert_exact, product, sharded_along_k
+from tests.jobs import reported
 
 FORK = multiprocessing.get_context("fork")
 COUNT, AT_ONCE, LEEWAY, UNTOUCHED = 50, 10, 5, 99
@@ -67,6 +68,9 @@ def faults():
     ):
         ranks = dice.randint(2, 4)
         yield Fault(ranks, dice.randrange(ranks), *call, moment, way)
+
+
+FAULTS = {"-".join(map(str, fault[:-1])): fault for fault in itertools.islice(faults(), COUNT)}
 
 
 def block_in_c():
@@ -177,13 +181,12 @@ def run_rank(variables, fault, warm, drained):
         act_as_victim(fault, warm)
 
 
-def start(index, fault, port):
+def start(fault, port):
     variables = {
         "WORLD_SIZE": fault.ranks,
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": port,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        "TORCHELASTIC_RESTART_COUNT": index,  # keeps the jobs apart in their one store
     }
     warm, drained = FORK.Barrier(fault.ranks), FORK.Event()
     ranks = [
@@ -210,26 +213,25 @@ def finish(fault, ranks, drained, _warm):
     assert drained.is_set(), fault
 
 
-def serve_store(pipe):
-    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    pipe.send(store.port)
+def serve_stores(pipe):
+    stores = [TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False) for _ in FAULTS]
+    pipe.send([store.port for store in stores])
     signal.pause()
 
 
 def main():
     torch.set_num_threads(1)
     ours, theirs = FORK.Pipe()
-    FORK.Process(target=serve_store, args=(theirs,), daemon=True).start()
-    port, running = ours.recv(), []
+    FORK.Process(target=serve_stores, args=(theirs,), daemon=True).start()
+    ports, running = ours.recv(), []
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: [child.kill() for child in FORK.active_children()])
-        for index, fault in enumerate(itertools.islice(faults(), COUNT)):
-            running.append(start(index, fault, port))
-            if len(running) == AT_ONCE:
-                finish(*running.pop(0))
-        for job in running:
-            finish(*job)
-    print(f"{index + 1} faults ended as they should")
+        names = sys.argv[1:]
+        for index, name in enumerate(names):
+            for ahead in range(len(running), min(index + AT_ONCE, len(names))):
+                running.append(start(FAULTS[names[ahead]], ports[ahead]))
+            with reported(name):
+                finish(*running[index])
 
 
 if __name__ == "__main__":
