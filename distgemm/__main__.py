@@ -1,6 +1,6 @@
 """`python -m distgemm`."""
 
-from .tools.cli import main
+from distgemm.tools.cli import main
 
 if __name__ == "__main__":
     main()

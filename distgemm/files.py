@@ -1,16 +1,20 @@
 """Reads the files that people edit, and writes files that a kill cannot leave half done."""
 
-import codecs
 import collections
 import contextlib
 import json
+import math
 import os
 import re
+import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 _JOINERS = "\u200c\u200d"
+# A few lines are too little to tell the code pages apart, so only Windows' usual one is offered.
+_ENCODINGS = ["utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 
 
 @contextlib.contextmanager
@@ -25,14 +29,17 @@ def blaming(what: str, path: Path) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    """Any Unicode encoding, or else the one that Windows programs save in by default."""
-    content = path.read_bytes()
-    try:
-        # It goes by the byte-order mark or by where the zeros are, so it suits any ASCII start.
-        text = content.decode(json.detect_encoding(content))
-    except UnicodeDecodeError:
-        text = content.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+    from charset_normalizer import from_path
+
+    readings = map(str, from_path(path, cp_isolation=_ENCODINGS, threshold=math.inf))
+    # Its own scores are for prose, and would take a lone Greek letter in UTF-8 for two others.
+    if (text := max(readings, key=_ascii_share, default=None)) is None:
+        raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8")
     return text.lstrip("\ufeff")
+
+
+def _ascii_share(text: str) -> float:
+    return 0 if "\0" in text[:4] else len(text.encode("ascii", "ignore")) / (len(text) + 1)
 
 
 def clean_name(text: str) -> str:
@@ -66,13 +73,23 @@ def check_version(document: dict[str, Any], known: int) -> None:
         raise ValueError(f"its version is {found}, and this release reads version {known}")
 
 
-def replace(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+def replace(path: Path, content: bytes, *, mode: int = 0o666) -> None:
+    """Readers see the old content or the new. A link stays one, and a file keeps its mode."""
+    if path.exists() and not path.is_file():  # such as /dev/stdout
+        path.write_bytes(content)
+        return
+    target = path.resolve()
+    partial = target.with_name(f".partial-{secrets.token_hex(8)}")
+    try:
+        with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            shutil.copymode(target, partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def json_bytes(document: object) -> bytes:

@@ -7,7 +7,7 @@ from ..gemms.hopper.config import Variant
 from ..runtime import planner
 from ..runtime.planner import Option, Setting, Task
 from ..schedules import SCHEDULES, build_programs
-from ..schedules.program import Chunk, split
+from ..schedules.program import Chunk, Chunking, split
 from .bench.case import Case
 
 Row = dict[str, str]
@@ -29,10 +29,19 @@ def task_of(case: Case, sent_type: str) -> Task:
 
 
 def in_binary_units(size: int) -> str:
-    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+    for unit, power in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if size >> power:
             return f"{size / (1 << power):.4g} {unit}"
     return f"{size} B"
+
+
+def in_words(chunking: Chunking) -> str:
+    words = ["whole blocks" if chunking.slabs == 1 else f"each block in {chunking.slabs} pieces"]
+    if chunking.turns:
+        words = [f"whole blocks, but arrival {_listed(chunking.turns)} in {chunking.slabs} pieces"]
+    words += [f"announced {chunking.batch} at a time"] * (chunking.batch > 1)
+    words += ["the later half multiplied at once"] * chunking.joined
+    return ", ".join(words + ["sent by the GEMM kernel itself"] * chunking.pushed)
 
 
 def _listed(numbers: Sequence[int]) -> str:
@@ -47,13 +56,14 @@ def _listed(numbers: Sequence[int]) -> str:
 
 
 class Explanation:
-    def __init__(self, case: Case, sent_type: str, setting: Setting) -> None:
+    def __init__(self, case: Case, played: Case, sent_type: str, setting: Setting) -> None:
+        """The plan is that of `played`, which may have fewer rows."""
         self._case, self._setting = case, setting
         self._task = task = task_of(case, sent_type)
-        self.plan = planner.plan(task, setting, case.schedule)
+        self.plan = planner.plan(task_of(played, sent_type), setting, case.schedule)
         self._programs = build_programs(task.problem, self.plan.schedule, self.plan.chunking)
         # The planner compares schedules on rounded sizes, so its rivals are timed on those too.
-        self._compared = planner.similar(task)
+        self._compared = planner.similar(task_of(played, sent_type))
 
     @property
     def shared_bytes(self) -> int:
@@ -80,8 +90,8 @@ class Explanation:
             {
                 "schedule": schedule,
                 "predicted": f"{seconds * 1e6:.1f} us",
-                "launches": f"one, with tiles of {kernel}" if kernel else "one for each region",
-                "chunks": str(chunking),
+                "kernels": f"one, with tiles of {kernel}" if kernel else "one for each block",
+                "sending": in_words(chunking),
                 "verdict": "chosen"
                 if (schedule, kernel is None) == (plan.schedule, plan.kernel is None)
                 else "only by name" * (schedule in left_out),
@@ -137,7 +147,7 @@ class Explanation:
                     "from rank r": "every rank" if len(senders) == ranks else _listed(senders),
                     "to": f"r+{distance}",
                     "what": contents,
-                    "size": largest if len(steps) == 1 else f"{len(steps)} slabs of {largest}",
+                    "size": largest if len(steps) == 1 else f"{len(steps)} pieces of {largest}",
                 }
             )
         return rows

@@ -15,6 +15,7 @@ VERSION = 1
 _RANGES: dict[str, tuple[float, float]] = {
     "bf16_tflops": (1e-3, 1e6),
     "memory_gb_per_s": (0.1, 1e6),
+    "memory_gb": (0.1, 1e5),
     "sms": (1, 4096),
     "gpus_per_domain": (1, 4096),
     "link_gb_per_s": (0.01, 1e5),
@@ -49,11 +50,12 @@ class Description:
     network_latency_us: float = 15
     backend: str = "hopper"
     source: str = ""
+    memory_gb: float | None = None
 
     def __post_init__(self) -> None:
         for key, (least, most) in _RANGES.items():
             value = getattr(self, key)
-            if value is None and key.startswith("store_"):
+            if value is None and key in ("store_gb_per_s", "store_latency_us", "memory_gb"):
                 continue
             if type(value) not in (int, float) or not least <= value <= most:
                 raise ValueError(
@@ -92,6 +94,7 @@ H200 = Description(
     "8 x H200",
     bf16_tflops=680,
     memory_gb_per_s=3900,
+    memory_gb=141,
     sms=132,
     gpus_per_domain=8,
     link_gb_per_s=NVLINK.bandwidth / 1e9,
@@ -102,6 +105,7 @@ _H100 = dataclasses.replace(
     H200,
     name="8 x H100 SXM",
     memory_gb_per_s=2700,
+    memory_gb=80,
     source="The H200's GEMM rate, and its memory rate scaled by the nominal 3.35 to 4.8 TB/s. "
     f"{_NVLINK_SOURCE} {_ASSUMED}",
 )
@@ -131,9 +135,10 @@ def from_measurements(
     bf16_tflops: float,
     memory_bandwidth: float,
     sms: int,
+    memory: int,
     backend: str = "hopper",
 ) -> Description:
-    """`memory_bandwidth` is in bytes a second. One GPU has no link, so NVLink's is assumed."""
+    """Units are bytes and seconds. One GPU has no link, so NVLink's is assumed."""
     source = "Measured, apart from the network, which is assumed."
     if link is None:
         link, gpus = NVLINK, H200.gpus_per_domain
@@ -141,6 +146,7 @@ def from_measurements(
     rates = {
         "bf16_tflops": bf16_tflops,
         "memory_gb_per_s": memory_bandwidth / 1e9,
+        "memory_gb": memory / 1e9,
         "link_gb_per_s": link.bandwidth / 1e9,
         "link_latency_us": link.latency * 1e6,
         "store_gb_per_s": link.store_bandwidth / 1e9,
@@ -184,4 +190,6 @@ def _check_keys(document: dict[str, Any]) -> None:
 
 def save(description: Description, path: Path) -> None:
     with files.blaming("the machine", path):
-        path.write_bytes(files.json_bytes({"version": VERSION, **dataclasses.asdict(description)}))
+        files.replace(
+            path, files.json_bytes({"version": VERSION, **dataclasses.asdict(description)})
+        )

@@ -1,6 +1,7 @@
 """`distgemm bench`: its flags, its results, and its check of every element."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -15,10 +16,14 @@ QUICK = "--iterations 2 --warmup-iterations 0 --rounds 1"
 
 def test_it_starts_its_own_ranks_and_saves_the_results(tmp_path):
     saved = tmp_path / "results.json"
-    flags = f"--ranks 3 --m 50 --n 40 --k 72 --l 2 --alpha 0.5 --beta 2 {QUICK}".split()
+    flags = f"-n 3 --m 50 --n 40 --k 72 --l 2 --alpha 0.5 --beta 2 {QUICK}".split()
     result = run_python(["-m", "distgemm", "bench", *flags, "--json", saved])
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("Hardware:") == 1
+    headings = next(line for line in result.stdout.splitlines() if "MxNxK" in line)
+    for heading in set(re.split(r"\s{2,}", headings.strip())) - {"MxNxK", "schedule"}:
+        assert f"\n  {heading}: " in result.stdout
+    assert "sequential" not in headings
     document = json.loads(saved.read_text())
     assert (document["version"], document["ranks"], document["rig"]) == (1, 3, "none")
     assert (document["effort"]["iterations"], document["effort"]["warmup_iterations"]) == (2, 0)
@@ -138,6 +143,7 @@ def test_the_check_counts_each_wrong_element(op, dtype):
         ("--schedule ring --op all_gather_gemm", "--schedule"),
         ("--schedule AllGather1D_TilingCD_RotatingA --op gemm_all_reduce", "belongs to"),
         ("--backend tpu", "--backend"),
+        ("-n 4096", "--ranks (-n) must be from 1 to 128"),
         ("--rig cloud", "--rig"),
         ("--rig paced", "needs a CUDA GPU"),
         ("--op gemm_all_reduce --ranks 1", "--ranks 2 or more"),
@@ -154,6 +160,11 @@ def test_the_parser_names_the_flag_that_it_refuses(flags):
     result = run_command(f"bench {flags}")
     assert result.returncode == 2
     assert flags.split()[0].lstrip("-") in result.stderr
+
+
+@pytest.mark.parametrize("command", ["bench", "explain", "compile"])
+def test_help_shows_no_value_for_a_flag_that_takes_none(command):
+    assert re.search(r"--sparse +With a 2:4", output_of(f"{command} --help"))
 
 
 def test_a_count_that_conflicts_with_the_launcher():

@@ -67,8 +67,8 @@ def test_faults_are_found():
 
 
 def test_bad_flags(tmp_path):
-    assert_refused("doctor --timeout 0", "--timeout must be a positive")
-    assert_refused(f"doctor --report {tmp_path}/no/report.json", "cannot use the report")
+    assert_refused("doctor --timeout 0", "--timeout must be positive")
+    assert_refused(f"doctor --report {tmp_path}/no/report.json", "--report: cannot write")
 
 
 def test_a_gpu_that_torch_cannot_use(monkeypatch):

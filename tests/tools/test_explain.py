@@ -1,11 +1,15 @@
 """`distgemm explain`."""
 
 import re
+import sys
 
 import pytest
 
+from distgemm.schedules import SCHEDULES
+from distgemm.schedules.program import Chunking
+from distgemm.tools.explain import in_words
 from tests.commands import assert_refused, output_of
-from tests.ranks import run_python
+from tests.ranks import ROOT, run_python
 
 
 def rows(output):
@@ -37,7 +41,8 @@ def test_cutlass_names_choose_the_operation_and_the_axis():
 def test_the_marked_alternative_is_the_plan(op, shape):
     output = output_of(f"explain --op {op} --shape {shape} --ranks 3")
     ((schedule, predicted, _, chunks, _),) = (row for row in rows(output) if row[-1] == "chosen")
-    assert f"Choice:  {schedule} in {chunks}," in output
+    assert f"Choice:  {schedule}, with " in output
+    assert f"Sending: {chunks}\n" in output
     planned = re.search(r"predicted at (\d+) us", output)[1]
     assert float(predicted.removesuffix(" us")) == pytest.approx(int(planned), abs=0.6)
 
@@ -51,7 +56,7 @@ def test_it_says_why_auto_leaves_a_schedule_out():
 def test_slabs_share_a_row():
     output = output_of("explain --op gemm_all_reduce --shape 8192x8192x28672 --ranks 4")
     assert "auto leaves one-shot out" in output
-    assert ["slabs of" in row[-1] for row in rows(output) if "every rank" in row] == [True] * 6
+    assert ["pieces of" in row[-1] for row in rows(output) if "every rank" in row] == [True] * 6
 
 
 def test_the_setting_follows_the_flags():
@@ -61,6 +66,38 @@ def test_the_setting_follows_the_flags():
     assert "25 GB/s and 12 us" in output
     assert "tiles of" not in output
     assert "portable over peer memory" in output_of("explain --shape 64x64x64 --dtype fp32")
+
+
+def test_every_schedule_and_cut_has_plain_words():
+    meanings = sys.modules["distgemm.tools.cli.explain"]._MEANINGS
+    assert meanings.keys() >= {name for names in SCHEDULES.values() for name in names}
+    assert in_words(Chunking(2, range(3, 4))) == "whole blocks, but arrival 3 in 2 pieces"
+
+
+def test_a_model_gives_each_gemm_its_operation():
+    llama = f"explain --model {ROOT}/benchmarks/llama-3-70b.json --m 16"
+    output = output_of(f"{llama} -n 4")
+    assert re.findall(r"^(.+): (\w+) on 4 ranks.*\nShape: +(\S+)", output, re.MULTILINE) == [
+        ("attention QKV", "all_gather_gemm", "16x10240x8192"),
+        ("attention output", "gemm_reduce_scatter", "16x8192x8192"),
+        ("MLP gate and up", "all_gather_gemm", "16x57344x8192"),
+        ("MLP down", "gemm_reduce_scatter", "16x8192x28672"),
+    ]
+    output = output_of(f"{llama} -n 3 --op gemm_all_reduce")
+    assert output.count("gemm_all_reduce on 3 ranks") == 2
+    assert "3 ranks would cut an attention head" in output
+    assert_refused(f"{llama} --k 8", "give only --m")
+
+
+def test_a_very_tall_matrix_is_planned_on_fewer_rows_and_says_so():
+    output = output_of("explain --shape 1048576x57344x8192")
+    assert "The choice and the times are for M = 8192." in output
+    assert "16 GiB of shared buffers" in output
+
+
+def test_sizes_beyond_the_limits_are_refused():
+    assert_refused("explain --shape 2000000000x8192x8192", "the limit is 512 GiB")
+    assert_refused("explain --shape 2048x80000000x64", "the limit here is 4194304")
 
 
 def test_it_does_not_import_torch():

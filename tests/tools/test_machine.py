@@ -33,10 +33,11 @@ def test_a_built_in_machine_survives_saving(tmp_path, name):
 
 def test_measurements_keep_their_values_and_assumptions_are_named():
     link, gpu = Link(3e11, 4e-6, 2e11, 1e-6), {"bf16_tflops": 612.345, "memory_bandwidth": 3e12}
+    gpu["memory"] = 85 * 10**9
     measured = machine.from_measurements("mine", 4, link, sms=132, **gpu)
     assert measured.link == pytest.approx(link)
     assert (measured.bf16_tflops, measured.memory_gb_per_s) == (612.3, 3000)
-    assert measured.gpus_per_domain == 4
+    assert (measured.gpus_per_domain, measured.memory_gb) == (4, 85)
     alone = machine.from_measurements("mine", 1, None, sms=132, **gpu)
     assert alone.link == pytest.approx(NVLINK)
     assert "NVLink, and the network, are assumed" in alone.source
@@ -50,6 +51,7 @@ def test_measurements_keep_their_values_and_assumptions_are_named():
         ({"link_latency_us": 5e-6}, '"link_latency_us" must be a number from'),
         ({"bf16_tflops": "fast"}, 'not "fast"'),
         ({"bf16_tflops": float("nan")}, "not NaN"),
+        ({"memory_gb": 8e10}, '"memory_gb" must be a number from'),
         ({"sms": 1.5}, "whole number"),
         ({"sms": True}, "not true"),
         ({"backend": "cpu"}, '"backend" must be'),

@@ -60,7 +60,7 @@ def test_playing_fewer_rows_gives_the_same_time(monkeypatch, op, columns):
     case, slow = Case(op, 8192, 4096, 4096, 2, columns=columns), {"link_gb_per_s": 60}
     whole = seconds_of(case, **slow)["distgemm"]
     monkeypatch.setattr(projection, "_MOST_ELEMENTS", case.local()[0] * case.local()[1] // 2)
-    assert projection._shrunk(case).m == 4096
+    assert projection.shrunk(case).m == 4096
     assert seconds_of(case, **slow)["distgemm"] == pytest.approx(whole, rel=0.1)
 
 

@@ -184,6 +184,13 @@ def test_tritonclient_reads_health_and_metadata(triton_client, checkpoint):
     assert metadata["outputs"] == [{"name": "output", "datatype": "BF16", "shape": [-1, 200]}]
 
 
+def test_the_models_can_be_listed(server, triton_client, checkpoint):
+    names = sorted(checkpoint.names)
+    assert server.ask(Request("/v2/models")).message == {"models": names}
+    listed = [{"name": name, "version": "1", "state": "READY"} for name in names]
+    assert triton_client.get_model_repository_index() == listed
+
+
 @pytest.mark.parametrize("binary_output", [True, False, None])
 @pytest.mark.parametrize(
     ("name", "binary_input"),  # tritonclient sends BF16 only as binary data

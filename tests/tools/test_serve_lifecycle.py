@@ -17,6 +17,7 @@ from distgemm.tools.serve.settings import TOKEN_VARIABLE
 from tests.commands import assert_refused
 from tests.ranks import run_python
 from tests.serving import (
+    PATIENCE,
     READY,
     Checkpoint,
     Request,
@@ -45,13 +46,13 @@ def _no_token(monkeypatch):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ("-n 0", "--ranks must be positive"),
+        ("-n 0", "--ranks (-n) must be from 1"),
         ("--max-queue 0", "--max-queue must be positive"),
         ("--timeout nan", "--timeout must be positive and finite"),
         ("--max-batch-rows 100000", "at most 65536"),
         ("--port 70000", "--port must be from 0 to 65535"),
         ("--dtype int8", "--dtype must be one of"),
-        ("--device tpu", "--device must be cpu or cuda"),
+        ("--device tpu", "--device must be one of cpu, cuda"),
     ],
 )
 def test_bad_options(checkpoint, options, cause):
@@ -61,7 +62,7 @@ def test_bad_options(checkpoint, options, cause):
 def test_another_count_than_the_launchers(checkpoint, monkeypatch):
     for name, value in {"TORCHELASTIC_RUN_ID": "x", "RANK": "0", "WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
-    assert_refused(f"serve --weights {checkpoint.path} -n 3", "the launcher has started 2")
+    assert_refused(f"serve --weights {checkpoint.path} -n 3", "the launcher started 2")
 
 
 @pytest.mark.parametrize(
@@ -70,6 +71,7 @@ def test_another_count_than_the_launchers(checkpoint, monkeypatch):
         (None, "there is no safetensors file"),
         (b"\x80\x04 a pickle, say", "is not valid safetensors"),
         ({"norm.weight": torch.ones(3), "weight": torch.ones(3, 3)}, "no 2-D tensor"),
+        ({"wte.weight": torch.ones(3, 3)}, "--embeddings serves them"),
         ({"a.weight": torch.ones(3, 0)}, "'a.weight' is empty"),
         ({"a\x1b\n.weight": torch.ones(3, 2, dtype=torch.int8)}, r"'a\x1b\n.weight' is I8"),
         ({"a.weight": torch.ones(3, 2), "a.bias": torch.ones(2)}, "its weight needs [3]"),
@@ -90,9 +92,25 @@ def test_a_folder_of_files(tmp_path):
         save_file({key: tensor}, tmp_path / f"{key}.safetensors")
     index = tmp_path / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": {key: f"{key}.safetensors" for key in tensors}}))
-    assert find_models(tmp_path, "bfloat16") == [(0, "a", 2, 3, torch.bfloat16, torch.bfloat16)]
+    found = find_models(tmp_path, "bfloat16", embeddings=False)
+    assert found == ([(0, "a", 2, 3, torch.bfloat16, torch.bfloat16)], [])
     index.write_text("{}")
     assert_refused(f"serve --weights {tmp_path}", "no valid weight_map")
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", "bert", "albert", "t5", "opt"])
+def test_embedding_tables_are_served_only_on_request(tmp_path, kind):
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind))
+    modules = {name: type(each) for name, each in model.named_modules() if hasattr(each, "weight")}
+    modules |= {"lm_head": torch.nn.Linear, "embed_out": torch.nn.Linear}
+    save_file({f"{name}.weight": torch.ones(1, 1) for name in modules}, path := tmp_path / "file")
+    expected = {name for name, each in modules.items() if issubclass(each, torch.nn.Embedding)}
+    models, tables = find_models(path, None, embeddings=False)
+    assert set(tables) == expected == modules.keys() - {model.name for model in models}
+    assert len(find_models(path, None, embeddings=True)[0]) == len(modules)
 
 
 def test_bad_addresses_and_tokens(checkpoint, tmp_path, monkeypatch):
@@ -118,7 +136,8 @@ def test_a_token_file_takes_precedence(tmp_path, monkeypatch):
 
 
 def test_the_command_imports_little_until_it_runs():
-    program = "import sys, distgemm.cli; print({'torch', 'aiohttp'} & set(sys.modules))"
+    heavy = {"torch", "aiohttp", "rich", "jinja2", "transformers", "charset_normalizer"}
+    program = f"import sys, distgemm.tools.cli; print({heavy} & set(sys.modules))"
     assert run_python(["-c", program]).stdout == "set()\n"
 
 
@@ -143,7 +162,10 @@ def test_only_health_needs_no_token(lone_rank, checkpoint, offered):
         return lone_rank.ask(request._replace(headers={"Authorization": offered}))
 
     infer = inference("single", checkpoint.input_for("single", 1), binary=False)
-    for request in (infer, *map(Request, ["/v2", "/metrics", "/v2/models/up", "/v2/models/none"])):
+    for request in (
+        infer,
+        *map(Request, ["/v2", "/v2/models", "/metrics", "/v2/models/up", "/v2/models/none"]),
+    ):
         reply = ask(request)
         reply.assert_refused(401, "Authorization: Bearer")
         assert reply.headers["WWW-Authenticate"] == "Bearer"
@@ -160,6 +182,31 @@ def test_slow_clients_lose_their_places(lone_rank, checkpoint):
     assert lone_rank.metric("queued_requests") == 0
     with pytest.raises((ConnectionError, http.client.IncompleteRead)):
         never_reads.reply()
+
+
+@pytest.mark.parametrize("before", [b"", b"GET /v2/health/live HTTP/1.1\r\nHost: x\r\n\r\n"])
+def test_a_client_that_stalls_in_its_headers_is_disconnected(lone_rank, before):
+    with socket.create_connection(("127.0.0.1", lone_rank.port), PATIENCE) as connection:
+        connection.sendall(before + b"GET /v2/health/live HTTP/1.1\r\nHo")
+        with connection.makefile("rb") as replies:
+            assert replies.read().count(b"200 OK") == bool(before)
+
+
+def test_health_is_answered_while_large_json_is_converted(lone_rank, checkpoint):
+    x = checkpoint.input_for("single", 60_000)
+    request, expected = inference("single", x, binary=False), checkpoint.expected("single", x)
+    before = lone_rank.processes().keys()
+    lone_rank.ask(request).assert_output(expected)
+    (converter,) = lone_rank.processes().keys() - before
+    os.kill(converter, signal.SIGSTOP)
+    waiting = lone_rank.client().send(request)
+    lone_rank.wait_for_queue(1)
+    assert lone_rank.ask(Request("/v2/health/live")).status == 200
+    lone_rank.ask(inference("single", x[:2], binary=False)).assert_output(expected[:2])
+    os.kill(converter, signal.SIGCONT)
+    waiting.reply().assert_output(expected)
+    wide = inference("single", x, binary=False, tensor={"shape": [10**7, 7]})
+    lone_rank.ask(wide).assert_refused(413, "ask for binary")
 
 
 def test_a_full_queue_and_then_sigterm_under_torchrun(checkpoint):

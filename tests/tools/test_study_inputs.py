@@ -1,18 +1,15 @@
 """How `distgemm study` reads shapes and flags, and what it refuses before anything runs."""
 
-import json
 import sys
+import zipfile
 
 import pytest
 
 from distgemm.tools.bench.case import Case
-from distgemm.tools.study import layers, model_config, shape_table
+from distgemm.tools.study import shape_table
 from distgemm.tools.study.layers import Layer, parse_sizes
 from distgemm.tools.study.points import points_of
 from tests.commands import assert_refused
-from tests.ranks import ROOT
-
-LLAMA = ROOT / "benchmarks" / "llama-3-70b.json"
 
 
 def read_table(tmp_path, text, encoding="utf-8"):
@@ -60,7 +57,6 @@ def test_a_row_may_name_its_operation_and_names_stay_on_one_line(tmp_path):
         ("m,n,k,M\n1,2,3,4", "more than one column m"),
         ("m,n\n1,2", "row 1 lacks k"),
         ("m,n,k\n\n", "there is no shape"),
-        ("PK\x03\x04", "save it as CSV"),
     ],
 )
 def test_a_bad_table_is_refused_before_anything_runs(tmp_path, text, cause):
@@ -69,50 +65,35 @@ def test_a_bad_table_is_refused_before_anything_runs(tmp_path, text, cause):
     assert not (tmp_path / "out").exists()
 
 
-def test_llamas_config_gives_the_suites_shapes():
-    found = layers.with_tokens(model_config.read_layers(LLAMA), [64, 512, 2048, 8192])
-    assert {layer._replace(name="") for layer in found} == set(layers.of_suite("llama-3-70b"))
-
-
-GEMMA = {
-    "model_type": "gemma3_text",
-    "hidden_size": 2304,
-    "intermediate_size": 9216,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "hidden_activation": "gelu_pytorch_tanh",
-}
-GPT_2 = {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_inner": None}
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("name", ["λ", "λ→β", "Шар", "注意力" * 9, "[red]:smile:"])
+def test_a_name_in_any_script_keeps_its_letters(tmp_path, name, encoding):
+    assert read_table(tmp_path, f"name,m,n,k\n{name},1,2,3", encoding) == [Layer(name, 1, 2, 3)]
 
 
 @pytest.mark.parametrize(
-    ("config", "weights"),
+    "text",
     [
-        (GPT_2, [(2304, 768), (768, 768), (3072, 768), (768, 3072)]),
-        (GPT_2 | {"multi_query": True}, [(896, 768), (768, 768), (3072, 768), (768, 3072)]),
-        ({"text_config": GEMMA}, [(4096, 2304), (2304, 2048), (18432, 2304), (2304, 9216)]),
+        "Sizes m, n, k, in words\nM (tokens, in all);N;K\n1;2;3",
+        '"M\n(tokens)","N","K","a; b"\n1,2,3,x',
+        "m|n|k\n1|2|3" + "\n||" * 50_000,
     ],
+    ids=["title", "quotes", "blanks"],
 )
-def test_other_families_of_models(tmp_path, config, weights):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert [(layer.n, layer.k) for layer in model_config.read_layers(tmp_path)] == weights
+def test_other_punctuation_does_not_pass_for_the_delimiter(tmp_path, text):
+    assert read_table(tmp_path, text) == [Layer("", 1, 2, 3)]
 
 
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("{", "not valid JSON"),
-        ("[]", "one JSON object"),
-        ('{"n_embd": 8, "n_embd": 16}', '"n_embd" is given 2 times'),
-        ('{"hidden_size": "8"}', '"hidden_size" must be a positive whole number'),
-        ('{"hidden_size": 8, "num_attention_heads": 2}', "none of the keys"),
-        ('{"kv_lora_rank": 512}', "latent attention"),
-    ],
-)
-def test_a_bad_config_is_refused(tmp_path, text, cause):
-    (tmp_path / "config.json").write_text(text)
-    assert_refused(f"study --model {tmp_path} --out {tmp_path}/out", cause)
+def test_too_many_rows_are_refused_before_any_is_read(tmp_path):
+    (tmp_path / "shapes.csv").write_text("m,n,k\n" + "bad,2,3\n" * 100_000)
+    cause = "100000 rows in it, and a study has at most 20000 points"
+    assert_refused(f"study --shapes {tmp_path}/shapes.csv --out {tmp_path}/out", cause)
+
+
+def test_a_workbook_is_not_taken_for_text(tmp_path):
+    with zipfile.ZipFile(tmp_path / "shapes.xlsx", "w") as workbook:
+        workbook.writestr("xl/workbook.xml", "m,n,k")
+    assert_refused(f"study --shapes {tmp_path}/shapes.xlsx --out {tmp_path}/out", "save it as CSV")
 
 
 def test_points_cover_each_schedule_where_it_applies_and_share_their_cases():
@@ -154,7 +135,7 @@ def test_points_cover_each_schedule_where_it_applies_and_share_their_cases():
         ("--op mlp", "--op must be one of"),
         ("--scaling linear", "--scaling must be one of"),
         ("--dtype bf16,int8", "--dtype must be one of"),
-        ("--model meta-llama/Llama-3-70B", "a config.json that you have downloaded"),
+        ("--gpu-memory 0", "--gpu-memory must be positive"),
         ("--project h300", "neither a file nor one of"),
         ("--project h200 --rig scaled", "add --measure-up-to"),
         ("--measure-up-to 2", "needs --project"),

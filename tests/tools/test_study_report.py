@@ -113,8 +113,9 @@ def test_the_report_is_self_contained_and_tells_sources_apart(tmp_path, monkeypa
         study.projected[point.case] = Outcome("projected", seconds={"distgemm": 1}, hosts=hosts)
     figures, draw = [], plots._draw
     monkeypatch.setattr(plots, "_draw", lambda *given: figures.append(draw(*given)) or figures[-1])
+    folder.save(tmp_path, study)
     (tmp_path / "plots").mkdir()
-    (tmp_path / "plots" / "speed-up-chunked.png").write_text("of an earlier run")
+    (tmp_path / "plots" / "speed-up-chunked.png").write_text(f"of an earlier {folder.PLOT_MARK}")
     report.write_page(tmp_path, study)
 
     page, pngs = Page(tmp_path / "report.html"), sorted((tmp_path / "plots").iterdir())
@@ -203,7 +204,9 @@ def test_damaged_results_are_refused(tmp_path, original, old, new, cause):
     assert_refused(f"compare {original} {tmp_path}/bad.json", cause)
 
 
-def test_a_study_leaves_another_programs_results_alone(tmp_path):
-    shutil.copy(BENCH, tmp_path / "results.json")
-    assert_refused(f"study --project h200 --out {tmp_path}", "did not write it")
-    assert (tmp_path / "results.json").read_bytes() == BENCH.read_bytes()
+def test_a_name_is_not_markup_in_the_terminal(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "can_plot", lambda: False)
+    name = "[bold]a[/b] :smile: \\[x] " + "long " * 60 + "end"
+    (tmp_path / "in.csv").write_text(f"name,m,n,k\n{name},8,8,8")
+    line = f"study --project h100 -n 1,2 --shapes {tmp_path}/in.csv --out {tmp_path}"
+    assert name in output_of(line)

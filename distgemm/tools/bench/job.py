@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from rich.console import Console
-from rich.progress import track
 
 from ...errors import DistGemmError
 from ...runtime.group import Group, init
+from ..terminal import progress
 from . import report
 from .case import Case
 from .measure import Measurement, measure
@@ -77,10 +76,8 @@ def run(
     with open_bench(cases[0].ranks, effort, rig, backend) as bench:
         group, setting = bench.group, bench.setting
         measurements: list[Measurement] = []
-        console = Console(stderr=True)
-        quiet = group.rank != 0 or not console.is_terminal
         try:
-            for case in track(cases, "Measuring", console=console, transient=True, disable=quiet):
+            for case in progress(cases, "Measuring", quiet=group.rank != 0):
                 measurements.append(bench.measure(case))
                 bench.free_memory()
         finally:  # what was measured before a failure is still worth having

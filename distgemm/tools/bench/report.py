@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import json
 import statistics
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-
+from ... import files
+from ..terminal import microseconds, table
 from .case import RIGS
 
 if TYPE_CHECKING:  # it imports torch, which reading results does without
@@ -21,9 +19,22 @@ if TYPE_CHECKING:  # it imports torch, which reading results does without
 
 RESULTS_VERSION = 1
 
-
-def microseconds(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f}" if seconds < 1e-3 else f"{seconds * 1e6:.0f}"
+_LEGEND = {
+    "local": "the GEMM that one rank computes",
+    "time": "distgemm's, for one call",
+    "TFLOP/s": "of one rank",
+    "GEMM": "the local GEMM alone",
+    "transfer": "the communication alone",
+    "no overlap": "a baseline, the collective and torch's GEMM one after the other",
+    "chunked": "a baseline, torch's GEMM for each shard while the next one travels",
+    "/ floor": "time over the longer of GEMM and transfer, so 1 is perfect overlap",
+    "torch": "the baseline, torch's best form",
+    "dense": "torch with a dense weight",
+    "speed-up": "the best baseline over time, so above 1 distgemm is faster",
+    "check": "every element against a more precise product",
+}
+# The stored name of the first baseline is also that of a schedule.
+_ALONE_AND_BASELINES = {"transfer": "transfer", "no overlap": "sequential", "chunked": "chunked"}
 
 
 def _row(measurement: Measurement) -> dict[str, str]:
@@ -40,7 +51,7 @@ def _row(measurement: Measurement) -> dict[str, str]:
     }
     if case.op != "gemm":
         row["GEMM"] = microseconds(measurement.gemm)
-        row |= {name: microseconds(seconds[name]) for name in ("transfer", "sequential", "chunked")}
+        row |= {name: microseconds(seconds[key]) for name, key in _ALONE_AND_BASELINES.items()}
         row["/ floor"] = f"{measurement.ours / measurement.floor:.3f}"
     else:
         row["torch"] = microseconds(measurement.rival)
@@ -58,29 +69,24 @@ def _notes(measurements: Sequence[Measurement]) -> Iterator[str]:
 
 
 def print_tables(measurements: Sequence[Measurement], setting: dict[str, object]) -> None:
-    # Never so narrow that figures are cut short.
-    console = Console(markup=False, highlight=False, width=max(Console().width, 150))
     ranks = f"{setting['ranks']} rank{'s' if setting['ranks'] != 1 else ''}"
-    console.print(f"Hardware: {setting['hardware']}; {ranks} over {setting['transport']}")
-    console.print(f"Rig: {setting['rig']}. {RIGS.get(str(setting['rig']), '')}".strip())
+    print(f"Hardware: {setting['hardware']}; {ranks} over {setting['transport']}")
+    print(f"Rig: {setting['rig']}. {RIGS.get(str(setting['rig']), '')}".strip())
+    shown = {heading for measurement in measurements for heading in _row(measurement)}
+    print("", *(f"  {name}: {text}" for name, text in _LEGEND.items() if name in shown), sep="\n")
     for op, same in itertools.groupby(measurements, lambda measurement: measurement.case.op):
         group = list(same)
-        rows = [_row(measurement) for measurement in group]
-        table = Table(box=box.SIMPLE_HEAD, header_style="", pad_edge=False, show_edge=False)
-        for heading in rows[0]:
-            table.add_column(heading, justify="left" if heading == "schedule" else "right")
-        for row in rows:
-            table.add_row(*row.values())
-        console.print(
+        print(
             f"\n{op}, {group[0].case.operands}, backend {group[0].backend}; times in microseconds"
         )
-        console.print(table)
+        print(table([_row(measurement) for measurement in group], shown - {"schedule"}))
         for note in _notes(group):
-            console.print(f"Note: {note}", soft_wrap=True)
+            print(f"Note: {note}")
         if len(group) > 1:
             speed_ups = [measurement.rival / measurement.ours for measurement in group]
             mean = statistics.geometric_mean(speed_ups)
-            console.print(f"speed-up: geometric mean {mean:.3f}, lowest {min(speed_ups):.3f}")
+            print(f"speed-up: geometric mean {mean:.3f}, lowest {min(speed_ups):.3f}")
+    sys.stdout.flush()  # a launcher may kill this rank as soon as another has exited
 
 
 def save_json(path: Path, measurements: Sequence[Measurement], setting: dict[str, object]) -> None:
@@ -89,4 +95,5 @@ def save_json(path: Path, measurements: Sequence[Measurement], setting: dict[str
         for measurement in measurements
     ]
     document = {"version": RESULTS_VERSION, **setting, "results": results}
-    path.write_text(json.dumps(document, indent=1) + "\n")
+    with files.blaming("the results", path):
+        files.replace(path, files.json_bytes(document))

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ... import files
+
 VERSION = 1
 
 
@@ -48,4 +50,5 @@ def save(path: Path, timelines: Sequence[Timeline], description: dict[str, Any])
             entries.append({**what, **tracks[event.track], **times})
     shares = [timeline.waiting_share for timeline in timelines]
     other = {"version": VERSION, **description, "waiting_share": shares}
-    path.write_text(json.dumps({"traceEvents": entries, "otherData": other}) + "\n")
+    with files.blaming("the trace", path):
+        files.replace(path, json.dumps({"traceEvents": entries, "otherData": other}).encode())

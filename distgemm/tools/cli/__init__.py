@@ -7,7 +7,7 @@ import typer
 
 from ...errors import DistGemmError
 from ...launch import LaunchError
-from ..version import own_version
+from .. import VERSION
 from .bench import bench
 from .compare import compare
 from .compile import compile_kernels
@@ -23,6 +23,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # whose help shows a value beside flags that take none
 )
 
 # Everything after the script's name belongs to the script.
@@ -39,7 +40,7 @@ app.command()(serve)
 
 def _print_version(requested: bool) -> None:
     if requested:
-        typer.echo(f"distgemm {own_version()}")
+        typer.echo(f"distgemm {VERSION}")
         raise typer.Exit
 
 

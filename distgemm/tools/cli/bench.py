@@ -1,23 +1,23 @@
 """`distgemm bench`."""
 
 import functools
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ...launch import launched_size
+from ...launch import launched_rank
 from ...launch.gpus import visible_gpus
 from ...launch.start import start_ranks
 from ..bench.case import COLLECTIVES, Size
 from . import cases as flags
 
+_FIRST_LOOK_SECONDS = 0.004  # a turn on CPU ranks, when no shape is given
 
-def _default_size(op: str, ranks: int, whole_gpus: bool) -> Size:
+
+def _default_size(op: str, ranks: int, shrink: int) -> Size:
     """A Llama-3-70B MLP's share for each rank, scaled down where there is no whole GPU for it."""
-    shrink = 1 if whole_gpus else 8
     tokens, hidden, share = 8192 // shrink, 8192 // shrink, 3584 // shrink
     if op in ("gemm", "all_gather_gemm"):
         return tokens, 2 * share * (ranks if op != "gemm" else 1), hidden
@@ -45,12 +45,12 @@ def bench(
     skew: Annotated[bool, typer.Option("--skew", help="Uneven groups, some empty.")] = False,
     layout: flags.Layout = "nt",
     alpha: Annotated[float, typer.Option(help="Scales the product.")] = 1.0,
-    beta: Annotated[float, typer.Option(help="Adds this much of a matrix c.")] = 0.0,
+    beta: flags.Beta = 0.0,
     bias: flags.Bias = False,
     activation: flags.Activation = None,
     schedule: flags.Schedule = "auto",
     backend: flags.Backend = None,
-    ranks: Annotated[int | None, typer.Option(min=1, help="By default, one for each GPU.")] = None,
+    ranks: flags.Ranks = None,
     rig: flags.Rig = None,
     iterations: flags.Iterations = None,
     warmup_iterations: flags.WarmupIterations = None,
@@ -65,17 +65,18 @@ def bench(
 ) -> None:
     """Time an operation beside its baselines, and check every element. All shapes are global."""
     flags.check_rig_and_backend(rig, backend)
-    for flag, path in [("--json", json), ("--trace", trace)]:
-        if path is not None and not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise ValueError(f"{flag}: cannot write {path}")
+    if not launched_rank():  # only the first rank writes
+        flags.check_outputs(
+            json=(json, {"version", "hardware", "effort", "results"}),
+            trace=(trace, {"traceEvents", "otherData"}),
+        )
     if groups and op is None:
         op = "gemm"
-    simulated, launched = rig in ("paced", "scaled"), launched_size()
+    simulated = rig in ("paced", "scaled")
+    launched = flags.check_ranks(ranks, simulated=simulated)
     gpus = 0 if backend == "cpu" else len(visible_gpus())
     if simulated and (launched or 1) > 1:
         raise ValueError(f"--rig {rig} is one process, so start it without a launcher")
-    if launched is not None and not simulated and ranks not in (None, launched):
-        raise ValueError(f"--ranks is {ranks}, but the launcher started {launched}")
     if simulated:
         count = ranks or 8
     else:
@@ -91,7 +92,9 @@ def bench(
         (m, n, k),
         shape,
         suite,
-        functools.partial(_default_size, ranks=count, whole_gpus=whole_gpus),
+        functools.partial(
+            _default_size, ranks=count, shrink=1 if whole_gpus else 8 if gpus else 64
+        ),
         ranks=count,
         batches=batches,
         dtype=dtype,
@@ -115,5 +118,7 @@ def bench(
     from ..bench.timing import Effort
 
     effort = Effort(iterations, warmup_iterations, rounds)
+    if not (gpus or m or n or k or shape or suite):
+        effort = Effort(iterations, warmup_iterations, rounds, _FIRST_LOOK_SECONDS)
     if not job.run(cases, effort, rig, backend, json, trace):
         raise typer.Exit(1)

@@ -1,12 +1,19 @@
-"""The flags that describe GEMMs and how to time them, shared by the commands that take them."""
+"""The flags that several commands take, and their checks."""
 
+import contextlib
 import dataclasses
 import itertools
+import math
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from ... import files
+from ...cuda.arguments import MAX_RANKS
+from ...launch import launched_size
 from ...schedules import SCHEDULES
 from ..bench.case import (
     COLLECTIVES,
@@ -14,6 +21,7 @@ from ..bench.case import (
     RIGS,
     Case,
     Size,
+    check_choice,
     parse_dtype,
     parse_shape,
     scaling_for,
@@ -38,6 +46,14 @@ Activation = Annotated[str | None, typer.Option(help="relu, gelu, silu or swiglu
 Schedule = Annotated[str, typer.Option(help="auto, a schedule's name, or CUTLASS's name for it.")]
 Backend = Annotated[str | None, typer.Option(help="hopper, portable or cpu.")]
 Rig = Annotated[str | None, typer.Option(help=f"Use one GPU: {', '.join(RIGS)}.")]
+Beta = Annotated[float, typer.Option(help="Adds this much of a matrix c.")]
+ReduceDtype = Annotated[str | None, typer.Option(help="fp32 sends partial sums unrounded.")]
+Model = Annotated[
+    str | None, typer.Option(help="A Hugging Face config.json, its folder, or a name on the hub.")
+]
+Ranks = Annotated[
+    int | None, typer.Option("--ranks", "-n", help="How many ranks. By default, one for each GPU.")
+]
 Iterations = Annotated[int | None, typer.Option(min=1, help="Timed calls a round.")]
 WarmupIterations = Annotated[
     int | None, typer.Option(min=0, help="Untimed calls before each round.")
@@ -103,10 +119,56 @@ def ops_with(schedule: str, ops: Sequence[str]) -> list[str]:
 
 
 def check_rig_and_backend(rig: str | None, backend: str | None) -> None:
-    if rig not in (None, *RIGS):
-        raise ValueError(f"--rig must be one of {', '.join(RIGS)}, not {rig!r}")
-    if backend not in (None, "hopper", "portable", "cpu"):
-        raise ValueError(f"--backend must be hopper, portable or cpu, not {backend!r}")
+    check_choice("--rig", rig, (None, *RIGS))
+    check_choice("--backend", backend, (None, "hopper", "portable", "cpu"))
+
+
+def check_positive(**values: float | None) -> None:
+    for name, value in values.items():
+        if value is not None and not 0 < value < math.inf:
+            raise ValueError(f"--{name.replace('_', '-')} must be positive and finite, not {value}")
+
+
+def check_ranks(ranks: int | None, *, simulated: bool = False) -> int | None:
+    """Returns how many ranks a launcher has started, if one has."""
+    if ranks is not None and not 1 <= ranks <= MAX_RANKS:
+        raise ValueError(f"--ranks (-n) must be from 1 to {MAX_RANKS}, not {ranks}")
+    launched = launched_size()
+    if launched is not None and ranks not in (None, launched) and not simulated:
+        raise ValueError(f"--ranks is {ranks}, but the launcher started {launched}")
+    return launched
+
+
+def check_outputs(**outputs: tuple[Path | None, set[str]]) -> None:
+    """By flag: a file, and the keys that show that the same flag wrote what is there now."""
+    taken: dict[Path, str] = {}
+    for flag, (path, keys) in outputs.items():
+        if path is None or (path.exists() and not path.is_file()):
+            continue
+        target = path.resolve()
+        if taken.setdefault(target, flag) != flag:
+            raise ValueError(f"--{taken[target]} and --{flag} name the same file")
+        if not os.access(target.parent, os.W_OK) or (
+            path.exists() and not os.access(path, os.W_OK)
+        ):
+            raise ValueError(f"--{flag}: cannot write {path}")
+        with contextlib.suppress(OSError, ValueError):
+            if (
+                not (path.exists() and path.stat().st_size)
+                or keys <= files.read_object(path).keys()
+            ):
+                continue
+        raise ValueError(
+            f"--{flag} would overwrite {path}, which it did not write; name another file"
+        )
+
+
+def parse_wider_dtype(flag: str, text: str | None, dtype: str) -> str:
+    """The usual result's dtype, which is the default, or float32."""
+    with contextlib.suppress(ValueError):
+        if (name := parse_dtype(text or dtype)) in (dtype, "float32"):
+            return name
+    raise ValueError(f"{flag} must be fp32 or the same as --dtype (bf16 for FP8), not {text!r}")
 
 
 def check_rig(rig: str | None, cases: Sequence[Case], gpus: int) -> None:

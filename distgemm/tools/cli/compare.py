@@ -8,11 +8,10 @@ from typing import Annotated
 import typer
 
 from ...files import clean_name
-from ..bench.report import microseconds
 from ..study import comparison
 from ..study.comparison import Change
 from ..study.folder import differences
-from .tables import print_table
+from ..terminal import microseconds, table
 
 _RESULTS = "A study's folder or results.json, or a file from bench --json."
 
@@ -47,7 +46,7 @@ def compare(
     for difference in differences(shared, {key: after.setting[key] for key in shared}):
         typer.echo(f"Note: {clean_name(difference)}.")
     if listed := [change for change in changes if everything or change.verdict != "same"]:
-        print_table(list(map(_row, listed)), figures=("old, us", "new, us", "change", "noise"))
+        typer.echo(table(list(map(_row, listed)), ("old, us", "new, us", "change", "noise")))
     counts = collections.Counter(change.verdict for change in changes)
     counts["only in OLD"] = len(before.outcomes) - len(changes)
     counts["only in NEW"] = len(after.outcomes) - len(changes)

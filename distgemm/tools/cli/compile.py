@@ -9,8 +9,9 @@ from ...cuda.arguments import ACTIVATIONS
 from ...cuda.jit import cache_directory
 from ...gemms.hopper.config import Grouping, Variant
 from ..bench.case import LAYOUTS, Case, check_choice, parse_dtype, scaling_for
+from ..terminal import progress
 from . import cases as flags
-from .dtypes import ReduceDtype, parse_wider_dtype
+from .cases import parse_wider_dtype
 
 
 def _in_layout(call: Variant, case: Case, layout: str) -> Variant:
@@ -43,7 +44,7 @@ def compile_kernels(
         bool, typer.Option("--accumulate", help="Add a matrix c; it and the result are fp32.")
     ] = False,
     amax: Annotated[bool, typer.Option("--amax", help="For calls that pass amax.")] = False,
-    reduce_dtype: ReduceDtype = None,
+    reduce_dtype: flags.ReduceDtype = None,
     training: Annotated[
         bool, typer.Option("--training", help="Also what dg.nn's layers use, and their backward.")
     ] = False,
@@ -76,26 +77,13 @@ def compile_kernels(
     )
     calls = [_in_layout(call, case, layout) for layout in layouts or ["nt"]]
 
-    from rich.console import Console
-    from rich.progress import track
-
     from ...gemms.hopper import precompile
 
     variants = {each for call in calls for each in precompile.variants_for_calls(call, sent_type)}
     recipes = precompile.recipes_for(variants)
     if training:
         recipes = list(dict.fromkeys(recipes + precompile.recipes_for_training(dtype, bias=bias)))
-    console = Console(stderr=True)
-    added = sum(
-        track(
-            precompile.fill_cache(recipes),
-            "Compiling",
-            total=len(recipes),
-            console=console,
-            transient=True,
-            disable=not console.is_terminal,
-        )
-    )
+    added = sum(progress(precompile.fill_cache(recipes), "Compiling", len(recipes)))
     typer.echo(
         f"{len(recipes)} kernels are in {cache_directory() / 'kernels'}: "
         f"{added} compiled, {len(recipes) - added} already there"

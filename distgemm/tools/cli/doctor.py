@@ -1,23 +1,21 @@
 """`distgemm doctor`."""
 
-import math
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ...launch import launched_rank, launched_size
+from ...launch import launched_rank
 from ...launch.gpus import visible_gpus
 from ...launch.start import start_ranks
 from ..doctor import software
 from ..doctor.report import Finding, Report
+from . import cases as flags
 
 
 def doctor(
-    ranks: Annotated[
-        int | None, typer.Option(min=1, help="By default one for each GPU, and at least 2.")
-    ] = None,
+    ranks: flags.Ranks = None,
     report: Annotated[
         Path, typer.Option(metavar="FILE", dir_okay=False, help="Where to save the report.")
     ] = Path("distgemm-doctor.json"),
@@ -30,16 +28,17 @@ def doctor(
     begun: Annotated[bool, typer.Option("--begun", hidden=True)] = False,
 ) -> None:
     """Check the installation, the links between the GPUs, and every schedule on them."""
-    launched = launched_size()
-    if launched is not None and ranks not in (None, launched):
-        raise ValueError(f"--ranks is {ranks}, but the launcher started {launched}")
-    if not 0 < timeout < math.inf:
-        raise ValueError(f"--timeout must be a positive number of seconds, not {timeout}")
+    launched = flags.check_ranks(ranks)
+    flags.check_positive(timeout=timeout)
     if launched_rank():
         findings = Report(None)
     elif begun:
         findings = Report.load(report)
     else:
+        flags.check_outputs(
+            report=(report, {"version", "unfinished", "findings"}),
+            machine=(machine, {"version", "bf16_tflops", "source"}),
+        )
         findings = Report(report)
         findings.run("versions", software.check_versions())
         findings.run("GPUs", software.check_cuda())

@@ -1,16 +1,14 @@
 """`distgemm serve`."""
 
-import math
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ...launch import launched_size
 from ...launch.gpus import visible_gpus
-from ..bench.case import parse_dtype
+from ..bench.case import check_choice, parse_dtype
 from ..serve.settings import TOKEN_VARIABLE, Settings
-from ..version import own_version
+from . import cases as flags
 
 _MOST_BATCH_ROWS = 1 << 16
 
@@ -19,10 +17,11 @@ def serve(
     weights: Annotated[
         Path, typer.Option(readable=False, help="A safetensors file, or a Hugging Face folder.")
     ],
-    ranks: Annotated[
-        int | None,
-        typer.Option("--ranks", "-n", help="How many ranks. Default: one per GPU, or else 1."),
-    ] = None,
+    ranks: flags.Ranks = None,
+    embeddings: Annotated[
+        bool,
+        typer.Option("--embeddings", help="Serve embedding tables too, as a tied head uses one."),
+    ] = False,
     host: Annotated[str, typer.Option(help="Any but a loopback address needs a token.")] = (
         "127.0.0.1"
     ),
@@ -45,31 +44,22 @@ def serve(
         int, typer.Option(help="The most rows in one GEMM. A longer request takes several.")
     ] = 1024,
     client_timeout: Annotated[
-        float, typer.Option(help="Seconds for a client to send a body, or to take a response.")
+        float,
+        typer.Option(help="Seconds for a client to send headers or a body, or to take a response."),
     ] = 60,
     timeout: Annotated[float, typer.Option(help="Seconds that a rank waits for another.")] = 300,
 ) -> None:
     """Hold sharded weights, and multiply by them for clients of the Open Inference Protocol."""
-    positive = {
-        "--ranks": ranks,
-        "--max-body-mib": max_body_mib,
-        "--max-queue": max_queue,
-        "--max-batch-rows": max_batch_rows,
-        "--client-timeout": client_timeout,
-        "--timeout": timeout,
-    }
-    for flag, value in positive.items():
-        if value is not None and not 0 < value < math.inf:
-            raise ValueError(f"{flag} must be positive and finite, not {value}")
+    flags.check_positive(max_body_mib=max_body_mib, max_queue=max_queue, timeout=timeout)
+    flags.check_positive(max_batch_rows=max_batch_rows, client_timeout=client_timeout)
     if max_batch_rows > _MOST_BATCH_ROWS:
         raise ValueError(f"--max-batch-rows must be at most {_MOST_BATCH_ROWS}")
     if not 0 <= port <= 65535:
         raise ValueError(f"--port must be from 0 to 65535, not {port}")
-    if device not in (None, "cpu", "cuda"):
-        raise ValueError(f"--device must be cpu or cuda, not {device!r}")
+    check_choice("--device", device, (None, "cpu", "cuda"))
     settings = Settings(
-        version=own_version(),
         weights=weights,
+        embeddings=embeddings,
         dtype=None if dtype is None else parse_dtype(dtype),
         device=device,
         timeout=timeout,
@@ -90,9 +80,7 @@ def serve(
 
 def _count_ranks_to_start(ranks: int | None, device: str | None) -> int | None:
     """None if this process is a rank itself: the only one, or one of a launcher's."""
-    if (launched := launched_size()) is not None:
-        if ranks not in (None, launched):
-            raise ValueError(f"--ranks is {ranks}, but the launcher has started {launched} ranks")
+    if flags.check_ranks(ranks) is not None:
         return None
     gpus = 0 if device == "cpu" else len(visible_gpus())
     if device == "cuda" and not gpus:

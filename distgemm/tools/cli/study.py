@@ -1,6 +1,5 @@
 """`distgemm study`."""
 
-import math
 import os
 import textwrap
 from collections.abc import Sequence
@@ -8,8 +7,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import track
 
 from ...cuda.arguments import MAX_RANKS
 from ...launch import launched_size
@@ -24,17 +21,16 @@ from ..bench.case import (
     parse_dtype,
     parse_shape,
 )
-from ..bench.report import microseconds
-from ..study import folder, layers, model_config, report, shape_table, tables
+from ..doctor.software import gpu_memory_gb
+from ..study import folder, layers, report, shape_table, sizing, tables
 from ..study.analysis import curves_of
-from ..study.layers import GATHERS, REDUCTIONS, Layer, parse_sizes
+from ..study.layers import GATHERS, REDUCTIONS, Layer, Model, parse_sizes
 from ..study.points import SCALINGS, points_of
 from ..study.projection_pool import project_all
-from ..study.provenance import notes_on
 from ..study.results import Method, Outcome, Study
 from ..study.supervisor import Interrupted, Supervisor, parse_launcher
+from ..terminal import microseconds, progress, table
 from . import cases as flags
-from .tables import print_table
 
 _TOKENS = [64, 512, 2048, 8192]
 _SCHEDULES = ("auto", *{name: 0 for names in SCHEDULES.values() for name in names})
@@ -45,8 +41,10 @@ _CPU_LAYERS = layers.with_tokens(
 )
 
 
-def _sizes(what: str) -> object:
-    return typer.Option(metavar="SIZES", help=f"{what}, as in 1,2,4 or 8:64:8, end included.")
+def _sizes(what: str, *flags: str) -> object:
+    return typer.Option(
+        *flags, metavar="SIZES", help=f"{what}, as in 1,2,4 or 8:64:8, end included."
+    )
 
 
 def _names(help: str) -> object:
@@ -77,30 +75,32 @@ def _read_layers(
     sizes: tuple[str | None, str | None, str | None],
     shape: list[str] | None,
     suite: str | None,
-    model: Path | None,
-    table: Path | None,
+    model: str | None,
+    file: Path | None,
     default: list[Layer],
-) -> list[Layer]:
+) -> tuple[list[Layer], Model | None]:
     ms, ns, ks = (
         None if text is None else parse_sizes(flag, text)
         for flag, text in zip(("--m", "--n", "--k"), sizes, strict=True)
     )
-    if sum(each is not None for each in (ns or ks, shape or None, suite, model, table)) > 1:
+    if sum(each is not None for each in (ns or ks, shape or None, suite, model, file)) > 1:
         raise ValueError("give only one of --n/--k, --shape, --suite, --model and --shapes")
     if ns or ks:
         if not (ms and ns and ks):
             raise ValueError("give all of --m, --n and --k")
-        return layers.grid(ms, ns, ks)
-    if ms and (shape or table):
+        return layers.grid(ms, ns, ks), None
+    if ms and (shape or file):
         raise ValueError("--shape and --shapes give M themselves, so leave --m out")
     if shape:
-        return [Layer("", *parse_shape(text)) for text in shape]
-    if table is not None:
-        return shape_table.read_layers(table)
+        return [Layer("", *parse_shape(text)) for text in shape], None
+    if file is not None:
+        return shape_table.read_layers(file), None
     if model is not None:
-        return layers.with_tokens(model_config.read_layers(model), ms or _TOKENS)
+        from ..study.model import read_model  # which imports torch and transformers
+
+        return (whole := read_model(model)).layers(ms or _TOKENS), whole
     found = default if suite is None else layers.of_suite(suite)
-    return layers.with_tokens(found, ms) if ms else found
+    return layers.with_tokens(found, ms) if ms else found, None
 
 
 def _check_hardware(study: Study, gpus: int, *, elsewhere: bool) -> None:
@@ -123,14 +123,6 @@ def _check_hardware(study: Study, gpus: int, *, elsewhere: bool) -> None:
             f"{most} ranks need {most} GPUs, and this host has {gpus}; "
             "use --rig scaled, --project MACHINE, or --start-with for several hosts"
         )
-
-
-def _project(study: Study, machine: machines.Description) -> None:
-    cases, console = study.cases(projected=True), Console(stderr=True)
-    outcomes, quiet = project_all(cases, machine), not console.is_terminal
-    study.projected.update(
-        track(outcomes, "Projecting", len(cases), console=console, transient=True, disable=quiet)
-    )
 
 
 def _measure(out: Path, study: Study, timeout: float, launcher: list[str] | None) -> None:
@@ -156,13 +148,14 @@ def _measure(out: Path, study: Study, timeout: float, launcher: list[str] | None
 
 
 def _conclude(out: Path, study: Study) -> None:
-    if rows := tables.advice(study, curves_of(study)):
-        for note in notes_on(study).values():
-            typer.echo(note)
-        typer.echo()
-        print_table(rows, tables.ADVICE_FIGURES)
+    curves = curves_of(study)
+    for answer in sizing.answers(study, curves):
+        listed = f"{table(answer.rows, answer.figures)}\n\n" if answer.rows else ""
+        typer.echo(f"{answer.headline}\n\n{listed}{textwrap.fill(answer.basis, 100)}\n")
+    if rows := tables.advice(study, curves):
+        typer.echo("\n".join([*study.notes().values(), "", table(rows, tables.ADVICE_FIGURES)]))
         typer.echo(f"\n{textwrap.fill(tables.explain_advice(study), 100)}")
-    typer.echo(f"Report: {out / report.PAGE}, with {report.TABLE} and {folder.RESULTS} beside it")
+    typer.echo(f"Report: {out / folder.PAGE}, with {folder.TABLE} and {folder.RESULTS} beside it")
     if not report.can_plot():
         typer.echo(
             "The report has no plots, because matplotlib is not installed. Install it (the extra "
@@ -179,7 +172,7 @@ def study(
     out: Annotated[
         Path, typer.Option(metavar="DIR", help="Where results go. A study there is resumed.")
     ],
-    ranks: Annotated[str | None, _sizes("Rank counts")] = None,
+    ranks: Annotated[str | None, _sizes("Rank counts", "--ranks", "-n")] = None,
     scaling: Annotated[
         list[str] | None, _names("strong (default), weak (M times the ranks), or both.")
     ] = None,
@@ -195,8 +188,10 @@ def study(
     k: Annotated[str | None, _sizes("The inner dimension")] = None,
     shape: flags.Shapes = None,
     suite: flags.Suite = None,
-    model: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A Hugging Face config.json, or its folder.")
+    model: flags.Model = None,
+    gpu_memory: Annotated[
+        float | None,
+        typer.Option(metavar="GB", help="For --model. By default, the machine's or this host's."),
     ] = None,
     shapes: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A CSV file with columns m, n and k.")
@@ -238,8 +233,7 @@ def study(
     flags.check_rig_and_backend(rig, backend)
     if not 1 <= min_efficiency <= 100:
         raise ValueError(f"--min-efficiency must be from 1 to 100 percent, not {min_efficiency}")
-    if not 0 < timeout < math.inf:
-        raise ValueError(f"--timeout must be a positive number of seconds, not {timeout}")
+    flags.check_positive(timeout=timeout, gpu_memory=gpu_memory)
     if measure_up_to is not None and project is None:
         raise ValueError("--measure-up-to needs --project")
     machine = None if project is None else machines.load(project)
@@ -259,8 +253,9 @@ def study(
 
     scalings = _chosen("--scaling", scaling, (*SCALINGS, "both"), "strong")
     default = _CPU_LAYERS if on_cpu else layers.of_suite("llama-3-70b")
+    found, whole = _read_layers((m, n, k), shape, suite, model, shapes, default)
     points = points_of(
-        _read_layers((m, n, k), shape, suite, model, shapes, default),
+        found,
         ops=_chosen("--op", op, tuple(COLLECTIVES), "all_gather_gemm" * (rig == "paced")),
         schedules=_chosen("--schedule", schedule, (*_SCHEDULES, *CUTLASS_SCHEDULES), "auto"),
         dtypes=[parse_dtype(name) for name in _listed(dtype, "bf16") or [""]],
@@ -269,13 +264,20 @@ def study(
         projected=counts if machine else [],
     )
     method = Method(rig, backend, iterations, warmup_iterations, rounds)
-    planned = Study(points, method, min_efficiency / 100, machine)
+    if whole and not gpu_memory:
+        gpu_memory = machine.memory_gb if machine else gpu_memory_gb() if gpus else None
+    planned = Study(
+        points, method, min_efficiency / 100, machine, model=whole, gpu_memory_gb=gpu_memory
+    )
     _check_hardware(planned, gpus, elsewhere=launcher is not None)
 
     with folder.occupied(out):
         folder.resume(out, planned, retry=retry)
         if machine is not None:
-            _project(planned, machine)
+            cases = planned.cases(projected=True)
+            planned.projected.update(
+                progress(project_all(cases, machine), "Projecting", len(cases))
+            )
         folder.save(out, planned)
         if on_cpu and not launcher and measured[-1] > (cores := len(os.sched_getaffinity(0))):
             typer.echo(f"Warning: {measured[-1]} CPU ranks take turns on {cores} cores.", err=True)

@@ -5,13 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import track
 
 from ...gemms.hopper import tuning
 from ..bench.case import Case
+from ..terminal import progress, table
 from . import cases as flags
-from .tables import print_table
 
 if TYPE_CHECKING:
     from ..bench.tuner import Outcome
@@ -30,7 +28,7 @@ def _print_outcomes(outcomes: Mapping[Case, "Outcome"]) -> None:
         }
         for case, (_, analytic, winner, seconds) in outcomes.items()
     ]
-    print_table(rows, figures=("its time", "time", "TFLOP/s", "speed-up"))
+    typer.echo(table(rows, ("its time", "time", "TFLOP/s", "speed-up")))
 
 
 def tune(
@@ -42,7 +40,7 @@ def tune(
     suite: flags.Suite = None,
     dtype: Annotated[str, typer.Option(help="bf16 or fp16.")] = "bf16",
     layout: flags.Layout = "nt",
-    beta: Annotated[float, typer.Option(help="Adds this much of a matrix c.")] = 0.0,
+    beta: flags.Beta = 0.0,
     bias: flags.Bias = False,
     activation: flags.Activation = None,
     sms: Annotated[int | None, typer.Option(min=1, help="Tune for this dg.limit_sms.")] = None,
@@ -74,12 +72,10 @@ def tune(
     from ..bench import tuner
 
     outcomes: dict[Case, Outcome] = {}
-    console = Console(stderr=True)
     with tuner.open_gpu() as gpu:
         sms = min(gpu.sms, sms or gpu.sms)
-        quiet, distinct = not console.is_terminal, list(dict.fromkeys(cases))
         try:
-            for case in track(distinct, "Tuning", console=console, transient=True, disable=quiet):
+            for case in progress(dict.fromkeys(cases), "Tuning"):
                 outcome = tuner.tune(case, gpu, sms, candidates)
                 tuning.add(path, {outcome.lookup: outcome.winner})
                 outcomes[case] = outcome

@@ -14,6 +14,7 @@ from ...comm.topology import Topology
 from ...comm.transport import Round, Transport
 from ...runtime.group import Group
 from ...schedules.program import Builder, Copy, Problem, Program
+from ..terminal import table
 from .report import Finding
 
 _ROWS = {"cuda": 1 << 15, "cpu": 1 << 10}  # 128 and 4 MiB
@@ -98,11 +99,11 @@ def _table(pairs: Sequence[Pair], ranks: int) -> str:
         pair[:2]: "WRONG" if pair.wrong_elements else f"{pair.bytes_per_second / 1e9:.1f}"
         for pair in pairs
     }
-    lines = ["from \\ to" + "".join(f"{receiver:7}" for receiver in range(ranks))]
-    for sender in range(ranks):
-        row = (f"{cells.get((sender, receiver), '-'):>7}" for receiver in range(ranks))
-        lines.append(f"{sender:9}{''.join(row)}")
-    return "\n" + "\n".join(lines)
+    rows = [
+        {"from \\ to": str(sender)} | {str(to): cells.get((sender, to), "-") for to in range(ranks)}
+        for sender in range(ranks)
+    ]
+    return f"\n{table(rows, rows[0])}"
 
 
 def judge_speeds(pairs: Sequence[Pair], hosts: Sequence[str]) -> Iterator[Finding]:

@@ -46,6 +46,7 @@ def describe_machine(group: Group, topology: Topology, path: Path) -> Iterator[F
         memory_bandwidth=bandwidth,
         sms=min(site.sms for site in topology.sites),
         backend=runtime.backend,
+        memory=torch.cuda.get_device_properties(group.device).total_memory,
     )
     if group.rank == 0:
         machine.save(description, path)

@@ -48,6 +48,12 @@ def ask_nvidia_smi(*arguments: str) -> list[str]:
         return []
 
 
+def gpu_memory_gb() -> float | None:
+    """Of this host's smallest GPU."""
+    sizes = ask_nvidia_smi("--query-gpu=memory.total", "--format=csv,noheader,nounits")
+    return min((round(int(mib) * 2**20 / 1e9) for mib in sizes if mib.isdigit()), default=None)
+
+
 def check_versions() -> Iterator[Finding]:
     versions = installed()
     variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}

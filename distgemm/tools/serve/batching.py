@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from .catalog import Model
 from .link import LinkToRanks, Order
 from .metrics import Metrics
-from .refusal import unavailable
+from .protocol import unavailable
 from .settings import Settings
 
 _ALIGNMENT = 16
@@ -46,13 +46,13 @@ class Batcher:
                 await self._link.multiply(Order(model.number, rows))
             warm.add(kind)
 
-    async def multiply(self, model: Model, data: memoryview) -> list[bytes]:
+    async def multiply(self, model: Model, data: bytes) -> list[bytes]:
         """The output's rows, in one or more parts."""
         if self._failure is not None:
             raise unavailable(self._failure)
         if not data:
             return []
-        job = _Job(data, asyncio.get_running_loop().create_future())
+        job = _Job(memoryview(data), asyncio.get_running_loop().create_future())
         self._queues.setdefault(model, collections.deque()).append(job)
         self._has_work.set()
         return await job.done

@@ -7,8 +7,7 @@ from http import HTTPStatus
 
 from aiohttp import web
 
-from .protocol import quoted
-from .refusal import Refusal, too_large
+from .protocol import Refusal, quoted, too_large
 
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
@@ -31,7 +30,9 @@ async def receive(request: web.BaseRequest, limit: int, seconds: float) -> bytes
     if len(body) > limit:
         raise too_large("the body", limit)
     encoding = request.headers.get("Content-Encoding", "identity").lower()
-    return body if encoding == "identity" else _decompress(body, encoding, limit)
+    if encoding == "identity":
+        return body
+    return await asyncio.to_thread(_decompress, body, encoding, limit)
 
 
 async def _await_body(request: web.BaseRequest, limit: int, seconds: float) -> bytes:

@@ -1,5 +1,6 @@
 """Finds the models in a checkpoint, from its headers alone."""
 
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,11 @@ from ...nn.checkpoints import open_checkpoint
 from ...spec.dtypes import DTYPES
 
 _STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# A checkpoint does not say what a tensor is for. These are transformers' names for its tables.
+_EMBEDDING = re.compile(
+    r"(.*\.)?(wte|wpe|shared|relative_attention_bias|embed_(tokens|positions|in)\w*"
+    r"|(\w+_)?(emb|embed|embeddings?))(\.\d+)?"
+)
 
 
 class Model(NamedTuple):
@@ -31,8 +37,10 @@ class Model(NamedTuple):
         return self.out_features * self.dtype.itemsize
 
 
-def find_models(path: Path, dtype: str | None) -> list[Model]:
-    """`dtype` replaces the stored weights' own."""
+def find_models(
+    path: Path, dtype: str | None, *, embeddings: bool
+) -> tuple[list[Model], list[str]]:
+    """The models, and the embedding tables left out. `dtype` replaces the stored weights' own."""
     try:
         with open_checkpoint(path) as stored:
             names = sorted(
@@ -40,6 +48,8 @@ def find_models(path: Path, dtype: str | None) -> list[Model]:
                 for key, tensor in stored.items()
                 if key.endswith(".weight") and len(tensor.get_shape()) == 2
             )
+            tables = [] if embeddings else list(filter(_EMBEDDING.fullmatch, names))
+            names = [name for name in names if name not in tables]
             models = [_describe(number, name, stored, dtype) for number, name in enumerate(names)]
     except SafetensorError as error:
         raise ValueError(f"--weights: {path} is not valid safetensors: {str(error)!r}") from None
@@ -48,8 +58,13 @@ def find_models(path: Path, dtype: str | None) -> list[Model]:
     except (OSError, ValueError) as error:
         raise ValueError(f"--weights: cannot serve {path}: {error}") from None
     if not models:
-        raise ValueError(f"--weights: {path} has no 2-D tensor called NAME.weight")
-    return models
+        cause = leaving_out(tables) if tables else "it has no 2-D tensor called NAME.weight"
+        raise ValueError(f"--weights: there is nothing to serve in {path}: {cause}")
+    return models, tables
+
+
+def leaving_out(tables: list[str]) -> str:
+    return f"the embedding tables {tables} are left out; --embeddings serves them as linear layers"
 
 
 def _describe(number: int, name: str, stored: dict[str, Any], chosen: str | None) -> Model:

@@ -3,25 +3,32 @@
 import asyncio
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from http import HTTPStatus
+from typing import TypeVar
 
 from aiohttp import web
+from anyio import BrokenWorkerProcess, CapacityLimiter, to_process
 from prometheus_client.exposition import choose_encoder
 
+from .. import VERSION
 from . import bodies, protocol
 from .access import Token
 from .batching import Batcher
 from .catalog import Model
 from .metrics import Metrics
-from .protocol import JSON_LENGTH_HEADER, quoted
-from .refusal import Refusal, unavailable
+from .protocol import JSON_LENGTH_HEADER, Refusal, quoted, unavailable
 from .settings import Settings
 
 # A model's name may have slashes, which tritonclient does not escape.
 _MODEL_PATH = re.compile(r"/v2/models/(.+?)(?:/versions/([^/]+))?(/infer|/ready)?", re.DOTALL)
 _HEALTH_PATHS = ("/v2/health/live", "/v2/health/ready")
-_SERVER_PATHS = (*_HEALTH_PATHS, "/v2", "/metrics")
+_TRITONS_LIST = "/v2/repository/index"
+_SERVER_PATHS = (*_HEALTH_PATHS, "/v2", "/v2/models", _TRITONS_LIST, "/metrics")
+_ABOUT = {"name": "distgemm", "version": VERSION, "extensions": ["binary_tensor_data"]}
+_LARGE_JSON_BYTES = 1 << 20
+
+_Result = TypeVar("_Result")
 
 
 class Endpoints:
@@ -40,11 +47,7 @@ class Endpoints:
         self._batcher, self._metrics = batcher, metrics
         self._models = {model.name: model for model in models}
         self._inferred_at = {f"/v2/models/{model.name}/infer": model for model in models}
-        self._about = {
-            "name": "distgemm",
-            "version": settings.version,
-            "extensions": ["binary_tensor_data"],
-        }
+        self._converters = CapacityLimiter(2)
         self._accepted: dict[int, web.BaseRequest] = {}
         self._all_answered = asyncio.Event()
         metrics.queued.set_function(lambda: len(self._accepted))
@@ -55,7 +58,9 @@ class Endpoints:
             if self._token is not None and path not in _HEALTH_PATHS:
                 _authorise(request, self._token)
             model, action = self._route(path)
-            _require_method(request, "POST" if action == "/infer" else "GET")
+            _require_method(
+                request, "POST" if action == "/infer" or path == _TRITONS_LIST else "GET"
+            )
             if model is None:
                 return self._answer_for_server(request)
             if action == "/infer":
@@ -92,9 +97,17 @@ class Endpoints:
             encode, content_type = choose_encoder(request.headers.get("Accept", ""))
             body = encode(self._metrics.registry)
             return web.Response(body=body, headers={"Content-Type": content_type})
+        if request.path == "/v2/models":
+            return web.json_response({"models": list(self._models)})
+        if request.path == _TRITONS_LIST:
+            about = {
+                "version": protocol.VERSION,
+                "state": "UNAVAILABLE" if self.closed else "READY",
+            }
+            return web.json_response([{"name": name, **about} for name in self._models])
         if request.path == "/v2/health/ready":
             return self._readiness(live=True)
-        return web.json_response(self._about if request.path == "/v2" else {"live": True})
+        return web.json_response(_ABOUT if request.path == "/v2" else {"live": True})
 
     def _readiness(self, **fields: object) -> web.Response:
         ready = self.closed is None
@@ -114,11 +127,13 @@ class Endpoints:
             raise Refusal(message, HTTPStatus.TOO_MANY_REQUESTS, {"Retry-After": "1"})
         self._accepted[id(request)] = request
         try:
-            limit, json_length = settings.max_body_bytes, request.headers.get(JSON_LENGTH_HEADER)
+            limit = settings.max_body_bytes
             body = await bodies.receive(request, limit, settings.client_timeout)
-            inference = protocol.parse_request(model, body, json_length, limit)
-            parts = await self._batcher.multiply(model, inference.data)
-            body, headers = protocol.encode_response(model, inference, parts)
+            size = protocol.json_bytes_in(body, request.headers.get(JSON_LENGTH_HEADER))
+            asked = await self._convert(size, protocol.parse_request, model, body, size, limit)
+            parts = await self._batcher.multiply(model, asked.data)
+            size = 0 if asked.wants_binary else protocol.json_bytes_for(model, asked.rows)
+            body, headers = await self._convert(size, protocol.encode_response, model, asked, parts)
             response = web.Response(body=body, headers=headers)
             await bodies.deliver(request, response, settings.client_timeout)
         finally:
@@ -127,6 +142,15 @@ class Endpoints:
                 self._all_answered.set()
         self._metrics.count_success(model, time.perf_counter() - start)
         return response
+
+    async def _convert(self, size: int, work: Callable[..., _Result], *given: object) -> _Result:
+        """Much JSON goes to another process. In a thread it would hold the interpreter's lock."""
+        if size <= _LARGE_JSON_BYTES:
+            return work(*given)
+        try:
+            return await to_process.run_sync(work, *given, limiter=self._converters)
+        except BrokenWorkerProcess:
+            raise unavailable("the process that converts JSON was lost; try again") from None
 
     def interrupt_uploads(self, reason: str) -> None:
         for request in self._accepted.values():

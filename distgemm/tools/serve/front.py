@@ -20,9 +20,8 @@ from .catalog import Model
 from .endpoints import Endpoints
 from .link import LinkToRanks, RanksLost, open_listener
 from .metrics import Metrics
-from .refusal import Refusal
-from .settings import Settings
-from .signals import STOP_SIGNALS, StopSignals
+from .protocol import Refusal
+from .settings import STOP_SIGNALS, Settings, StopSignals
 
 _CLOSING_SECONDS = 1.0  # for connections that have no accepted request
 
@@ -86,7 +85,12 @@ class _Front:
         self._batcher = Batcher(settings, self._link, metrics)
         self._endpoints = Endpoints(settings, models, self._token, self._batcher, metrics)
 
-        server = web.Server(self._endpoints.handle, access_log=None, auto_decompress=False)
+        server = web.Server(
+            self._endpoints.handle,
+            access_log=None,
+            auto_decompress=False,
+            keepalive_timeout=settings.client_timeout,  # which lasts until the headers are whole
+        )
         runner = web.ServerRunner(server, shutdown_timeout=_CLOSING_SECONDS)
         await runner.setup()
         site = web.SockSite(runner, self._clients, backlog=access.BACKLOG)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import reprlib
+from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any, NamedTuple, NoReturn
 
@@ -10,7 +11,6 @@ import numpy as np
 import torch
 
 from .catalog import Model
-from .refusal import Refusal, too_large
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 VERSION = "1"
@@ -24,11 +24,33 @@ _abridged.maxstring, _abridged.maxlevel = 120, 2
 quoted = _abridged.repr  # for whatever a client sent, which may be huge
 
 
+class Refusal(Exception):
+    """Becomes a response with this status, and the message as the protocol's `error`."""
+
+    def __init__(
+        self,
+        message: str,
+        status: HTTPStatus = HTTPStatus.BAD_REQUEST,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers
+
+
+def too_large(what: str, limit: int, advice: str = "send fewer rows") -> Refusal:
+    message = f"{what} exceeds the limit of {limit} bytes; {advice}"
+    return Refusal(message, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
+
+
+def unavailable(reason: str) -> Refusal:
+    return Refusal(reason, HTTPStatus.SERVICE_UNAVAILABLE)
+
+
 class Inference(NamedTuple):
     """A valid request. `data` holds its rows in the model's dtype."""
 
     rows: int
-    data: memoryview
+    data: bytes
     wants_binary: bool
     id: str | None
 
@@ -47,8 +69,8 @@ def _tensor(name: str, model: Model, *shape: int) -> dict[str, object]:
     return {"name": name, "datatype": _DATATYPES[model.dtype], "shape": shape}
 
 
-def parse_request(model: Model, body: bytes, json_length: str | None, limit: int) -> Inference:
-    """`json_length` is that header's value, and `limit` bounds the bytes of the output."""
+def parse_request(model: Model, body: bytes, json_length: int, limit: int) -> Inference:
+    """`limit` bounds the bytes of the output."""
     message, binary = _split(body, json_length)
     if not isinstance(identifier := message.get("id"), str | None):
         raise Refusal(f"id must be a string, not {quoted(identifier)}")
@@ -56,7 +78,7 @@ def parse_request(model: Model, body: bytes, json_length: str | None, limit: int
     rows, wants_binary = _count_rows(model, tensor), _wants_binary(message)
     if wants_binary and rows * model.output_row_bytes > limit:
         raise too_large(f"an output of shape {quoted([rows, model.out_features])}", limit)
-    if not wants_binary and rows * model.out_features * _LONGEST_JSON_NUMBER > limit:
+    if not wants_binary and json_bytes_for(model, rows) > limit:
         what = f"a JSON output of shape {quoted([rows, model.out_features])}"
         raise too_large(what, limit, "send fewer rows, or ask for binary data")
 
@@ -75,6 +97,10 @@ def parse_request(model: Model, body: bytes, json_length: str | None, limit: int
     return Inference(rows, binary, wants_binary, identifier)
 
 
+def json_bytes_for(model: Model, rows: int) -> int:
+    return rows * model.out_features * _LONGEST_JSON_NUMBER
+
+
 def _refuse_constant(name: str) -> NoReturn:
     raise Refusal(f"JSON cannot hold {name}; send binary data")
 
@@ -83,16 +109,20 @@ _decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-def _split(body: bytes, json_length: str | None) -> tuple[dict[str, Any], memoryview]:
+def json_bytes_in(body: bytes, header: str | None) -> int:
     try:
-        length = len(body) if json_length is None else int(json_length)
+        length = len(body) if header is None else int(header)
     except ValueError:
         length = -1
     if not 0 <= length <= len(body):
         raise Refusal(
             f"{JSON_LENGTH_HEADER} must be a number up to the body's {len(body)} bytes, "
-            f"not {quoted(json_length)}"
+            f"not {quoted(header)}"
         )
+    return length
+
+
+def _split(body: bytes, length: int) -> tuple[dict[str, Any], bytes]:
     try:
         message = _decode(body[:length].decode())
     except (ValueError, RecursionError) as error:
@@ -101,7 +131,7 @@ def _split(body: bytes, json_length: str | None) -> tuple[dict[str, Any], memory
         ) from None
     if not isinstance(message, dict):
         raise Refusal(f"the request must be a JSON object, not {quoted(message)}")
-    return message, memoryview(body)[length:]
+    return message, body[length:]
 
 
 def _only_tensor(message: dict[str, Any], name: str) -> dict[str, Any]:
@@ -150,7 +180,7 @@ def _wants_binary(message: dict[str, Any]) -> bool:
     return wanted
 
 
-def _from_json(model: Model, rows: int, data: object) -> memoryview:
+def _from_json(model: Model, rows: int, data: object) -> bytes:
     width = model.in_features
     if not isinstance(data, list):
         raise Refusal(f"data must be a list of numbers, not {quoted(data)}")
@@ -165,7 +195,7 @@ def _from_json(model: Model, rows: int, data: object) -> memoryview:
         values = None
     if values is None or not values.isfinite().all():
         raise Refusal(f"data must be within the range of {_DATATYPES[model.dtype]}")
-    return memoryview(values.view(torch.uint8).numpy().tobytes() if rows else b"")
+    return values.view(torch.uint8).numpy().tobytes() if rows else b""
 
 
 def encode_response(

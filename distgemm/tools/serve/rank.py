@@ -7,14 +7,13 @@ import torch
 from torch import nn
 
 from ...errors import DistGemmError
+from ...functional import all_gather_gemm
 from ...nn import ColumnParallelLinear
 from ...nn.checkpoints import open_checkpoint, read_own_part
-from ...functional import all_gather_gemm
 from ...runtime.group import Group, init
 from .catalog import Model
 from .link import IDLE, STOP, LinkToFront, Order
-from .settings import Settings
-from .signals import StopSignals
+from .settings import Settings, StopSignals
 
 _LONGEST_HEARTBEAT = 1.0
 

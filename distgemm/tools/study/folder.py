@@ -1,22 +1,70 @@
 """A study's folder: saving to it, and resuming from it without mixing unlike measurements."""
 
+import base64
 import contextlib
 import dataclasses
 import fcntl
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ... import files
 from . import journal, results
 from .results import Study
+from .tables import COLUMNS
 
-RESULTS = "results.json"
+RESULTS, TABLE, PAGE, LOG, PLOTS = (
+    "results.json",
+    "results.csv",
+    "report.html",
+    "ranks.log",
+    "plots",
+)
+PLOT_MARK = "distgemm study"
+
 _REMEDY = "give another --out"
+_PLOT_NAME = r"(throughput|efficiency|speed-up-(sequential|chunked)|link-bound|recommended)(-[23])?"
+# How each file begins if a study wrote it.
+_BEGINNINGS = {
+    TABLE: ",".join(COLUMNS) + "\n",
+    PAGE: r"(?s)<!DOCTYPE html>.{,500}<title>distgemm scaling study</title>",
+    LOG: r"(?s)\$ .* distgemm[.\w]*\.study\.worker |\Z",
+    journal.NAME: r'\{"version": \d+, "environment"|\Z',
+}
+
+
+def plots_in(folder: Path) -> list[Path]:
+    return [path for path in (folder / PLOTS).glob("*.png") if re.fullmatch(_PLOT_NAME, path.stem)]
+
+
+def check_ownership(folder: Path) -> None:
+    """Refuses a folder in which a study would change a file that it did not write."""
+    with files.blaming("the folder", folder):
+        found = {
+            name: (folder / name).read_bytes() for name in _BEGINNINGS if (folder / name).exists()
+        }
+        # A study saves its results before anything else.
+        is_study, page = (folder / RESULTS).exists(), found.get(PAGE, b"")
+        ours = {
+            name: re.match(_BEGINNINGS[name].encode(), text) is not None
+            for name, text in found.items()
+        }
+        for path in plots_in(folder):
+            png = path.read_bytes()
+            ours[f"{PLOTS}/{path.name}"] = (
+                PLOT_MARK.encode() in png or b',%s"' % base64.b64encode(png) in page
+            )
+        if foreign := [name for name, own in ours.items() if not (own and is_study)]:
+            raise ValueError(
+                f"it holds {', '.join(foreign)}, which this study did not write and would "
+                f"overwrite; move that away, or {_REMEDY}"
+            )
 
 
 @contextlib.contextmanager
 def occupied(folder: Path) -> Iterator[None]:
     """Makes the folder, and keeps other studies out of it."""
+    check_ownership(folder)
     with contextlib.ExitStack() as stack:
         with files.blaming("the folder", folder):
             folder.mkdir(parents=True, exist_ok=True)

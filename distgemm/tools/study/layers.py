@@ -10,7 +10,7 @@ from ..bench.suites import shapes_in
 
 GATHERS, REDUCTIONS = ("all_gather_gemm",), ("gemm_reduce_scatter", "gemm_all_reduce")
 LARGEST_SIZE = 2**31 - 1
-MOST_POINTS = 20_000  # days of measuring, so more is a slip such as a range without a step
+MOST_POINTS = 20_000  # days of measuring, so more is a slip
 
 
 class Layer(NamedTuple):
@@ -21,6 +21,38 @@ class Layer(NamedTuple):
     n: int
     k: int
     ops: tuple[str, ...] = tuple(COLLECTIVES)
+
+
+class Gemm(NamedTuple):
+    """One of a model's. It follows a gather or else precedes a reduction."""
+
+    name: str
+    n: int
+    k: int
+    gathers: bool
+    calls: int  # in a forward pass
+
+
+class Model(NamedTuple):
+    """`head_groups` is how many parts its attention can be cut into, with every head whole."""
+
+    kind: str
+    blocks: int
+    head_groups: int
+    split_parameters: int
+    whole_parameters: int  # which every rank holds
+    gemms: list[Gemm]
+
+    def __str__(self) -> str:
+        billions = (self.split_parameters + self.whole_parameters) / 1e9
+        return f"{self.kind}, with {self.blocks} blocks and {billions:.3g} billion parameters"
+
+    def layers(self, tokens: list[int]) -> list[Layer]:
+        return [
+            Layer(name, m, n, k, GATHERS if gathers else REDUCTIONS)
+            for name, n, k, gathers, _ in self.gemms
+            for m in tokens
+        ]
 
 
 def parse_sizes(flag: str, text: str, largest: int = LARGEST_SIZE) -> list[int]:
@@ -35,21 +67,21 @@ def parse_sizes(flag: str, text: str, largest: int = LARGEST_SIZE) -> list[int]:
             raise ValueError(f"{flag}: the range {part.strip()} must go up, as START:END:STEP")
         if start < 1 or end > largest:
             raise ValueError(f"{flag} must be from 1 to {largest}, not {part.strip()}")
-        check_count(len(sizes) + len(range(start, end + 1, step)))
+        count = len(sizes) + len(range(start, end + 1, step))
+        check_count(count, f"sizes in {flag}", "does each range have a step?")
         sizes += range(start, end + 1, step)
     return sorted(set(sizes))
 
 
-def check_count(count: int) -> None:
+def check_count(count: int, what: str, remedy: str = "divide it into several") -> None:
     if count > MOST_POINTS:
         raise ValueError(
-            f"that makes {count} points or more, and a study has at most {MOST_POINTS}; "
-            "does each range have a step?"
+            f"there are {count} {what}, and a study has at most {MOST_POINTS} points; {remedy}"
         )
 
 
 def grid(ms: list[int], ns: list[int], ks: list[int]) -> list[Layer]:
-    check_count(len(ms) * len(ns) * len(ks))
+    check_count(len(ms) * len(ns) * len(ks), "combinations of --m, --n and --k")
     return [Layer("", m, n, k) for n, k, m in itertools.product(ns, ks, ms)]
 
 

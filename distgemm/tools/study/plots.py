@@ -17,9 +17,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullLocator
 
 from .analysis import Curve, Sample, samples_of
-from .page import Picture
+from .folder import PLOT_MARK
 from .points import Point
-from .provenance import notes_on
 from .results import Study
 
 _Item = TypeVar("_Item")
@@ -50,6 +49,13 @@ _STYLES: dict[str, dict[str, Any]] = {
     "projected": {"linestyle": "--", "marker": "o", "markerfacecolor": "white"},
     "projected across hosts": {"linestyle": ":", "marker": "^", "markerfacecolor": "white"},
 }
+
+
+class Picture(NamedTuple):
+    file: str
+    title: str
+    remark: str
+    png: bytes
 
 
 class _Colour(NamedTuple):
@@ -106,13 +112,13 @@ def _plots(study: Study, curves: list[Curve]) -> Iterator[_Plot]:
     )
     caveat = " (when projected, by a copy to each peer, which NCCL would beat with many ranks)"
     sequential = f"the transfer{caveat * bool(study.projected)} and the GEMM, one after the other"
-    for baseline, meaning in [
-        ("sequential", sequential),
-        ("chunked", "a library GEMM for each shard, overlapped with the copies"),
+    for baseline, label, meaning in [
+        ("sequential", "no overlap", sequential),
+        ("chunked", "chunked", "a library GEMM for each shard, overlapped with the copies"),
     ]:
         yield _Plot(
             f"speed-up-{baseline}",
-            f"Speed-up over {baseline} against M",
+            f"Speed-up over {label} against M",
             f"The baseline is {meaning}. Above the grey line distgemm is faster.",
             *("M", "speed-up", "{} ranks"),
             [
@@ -275,7 +281,7 @@ def _png(plot: _Plot, panels: dict[tuple[str, str], list[_Mark]], notes: dict[st
     with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have such a name whole
         image = io.BytesIO()
-        _draw(plot, panels, notes).savefig(image, format="png")
+        _draw(plot, panels, notes).savefig(image, format="png", metadata={"Software": PLOT_MARK})
     return image.getvalue()
 
 
@@ -285,7 +291,7 @@ def draw(study: Study, curves: list[Curve]) -> Iterator[Picture]:
         panels = list(_grouped(marks, lambda mark: _panel_of(mark.sample.point)).items())
         starts = range(0, min(len(panels), _MOST_PANELS), _PANELS_PER_FIGURE)
         for number, start in enumerate(starts, 1):
-            png = _png(plot, dict(panels[start : start + _PANELS_PER_FIGURE]), notes_on(study))
+            png = _png(plot, dict(panels[start : start + _PANELS_PER_FIGURE]), study.notes())
             cut = number == _MOST_FIGURES and len(panels) > _MOST_PANELS
             remark = f"Only the first {_MOST_PANELS} of {len(panels)} layers are drawn." * cut
             yield Picture(f"{plot.name}{f'-{number}' * (number > 1)}.png", plot.title, remark, png)

@@ -74,7 +74,8 @@ def points_of(
         if unused := [name for name in wanted if all(call[position] != name for call in calls)]:
             raise ValueError(f"{flag} {unused[0]} suits none of these shapes and flags")
     counts = [(ranks, False) for ranks in measured] + [(ranks, True) for ranks in projected]
-    check_count(len(calls) * len(dtypes) * len(scalings) * len(counts))
+    count = len(calls) * len(dtypes) * len(scalings) * len(counts)
+    check_count(count, f"points, from {len(layers)} shapes on {len(counts)} rank counts")
     points = (
         Point(layer.name, op, layer.m, layer.n, layer.k, dtype, schedule, scaling, *count)
         for scaling, dtype, (layer, op, schedule), count in itertools.product(

@@ -19,6 +19,7 @@ from .results import Outcome
 
 _RATED = Case("gemm", 8192, 8192, 8192)  # whose speed a description gives
 _MOST_ELEMENTS = 1 << 26  # of a result whose tiles are played through one by one
+_WIDEST = 1 << 30  # elements that are left when the rows can shrink no further
 _TILE = 256  # each rank keeps this many rows, so that shrinking never narrows a tile
 
 
@@ -36,21 +37,24 @@ def _modelled_gemm(case: Case, setting: Setting) -> float:
     return planner.product_seconds(task, setting, task.shape(task.problem.whole))
 
 
-def _shrunk(case: Case) -> Case:
+def shrunk(case: Case) -> Case:
     """Beyond a few dozen waves of tiles, more rows only repeat the pattern."""
     m, n, _ = case.local()
     covered = m * max(n, _TILE)
     rows = max(_TILE, case.m * _MOST_ELEMENTS // covered // case.ranks)
-    return dataclasses.replace(case, m=min(case.m, rows // _TILE * _TILE * case.ranks))
+    played = dataclasses.replace(case, m=min(case.m, rows // _TILE * _TILE * case.ranks))
+    if (widest := case.n * _WIDEST // (played.local()[0] * n or 1)) < case.n:
+        raise ValueError(f"N = {case.n} has too many tiles to predict; the limit here is {widest}")
+    return played
 
 
 def problem_played(case: Case) -> Problem:
-    return _task(_shrunk(case)).problem
+    return _task(shrunk(case)).problem
 
 
 def predict(case: Case, setting: Setting, gemm_seconds: float) -> tuple[float, str]:
     """The time and the schedule of a case whose local GEMM alone takes `gemm_seconds`."""
-    played = _shrunk(case)
+    played = shrunk(case)
     clock = gemm_seconds / _modelled_gemm(played, setting)
     # A gather of b sends no fewer bytes for having fewer rows.
     fewer_bytes = problem_played(case).whole.area / _task(case).problem.whole.area

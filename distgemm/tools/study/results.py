@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ... import files
-from ..bench.case import Case
+from ..bench.case import RIGS, Case
 from ..machine import Description
+from .layers import Model
 from .points import Point
 
 VERSION = 1
@@ -94,6 +95,26 @@ class Study:
     environment: dict[str, str] = dataclasses.field(default_factory=dict)
     measured: dict[Case, Outcome] = dataclasses.field(default_factory=dict)
     projected: dict[Case, Outcome] = dataclasses.field(default_factory=dict)
+    # These two come from the command line each time, and are not stored.
+    model: Model | None = None
+    gpu_memory_gb: float | None = None
+
+    def notes(self) -> dict[str, str]:
+        """Where each kind of point comes from, in the same words for every table and plot."""
+        hardware = self.environment.get("hardware", "unknown hardware")
+        machine = self.machine.name if self.machine else "unknown"
+        notes = {
+            "measured": f"Measured on {hardware}.",
+            **{
+                f"{rig} rig": f"RIG on one {hardware}, not a multi-GPU measurement. {note}"
+                for rig, note in RIGS.items()
+            },
+            "projected": f"PROJECTED by the cost model for {machine}, not measured.",
+            "projected across hosts": f"PROJECTED across hosts of {machine}: "
+            "nothing validates these.",
+        }
+        present = {each.source for each in (*self.measured.values(), *self.projected.values())}
+        return {source: note for source, note in notes.items() if source in present}
 
     def outcome_of(self, point: Point) -> Outcome | None:
         return (self.projected if point.projected else self.measured).get(point.case)

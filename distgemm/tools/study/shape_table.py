@@ -1,17 +1,21 @@
 """Reads shapes from a CSV file, as people and spreadsheets save one."""
 
+import contextlib
 import csv
+import functools
 import io
 import re
 import unicodedata
+import zipfile
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 
 from ... import files
 from ..bench.case import COLLECTIVES
-from .layers import LARGEST_SIZE, Layer
+from .layers import LARGEST_SIZE, Layer, check_count
 
-_DELIMITERS = ",;\t|"
+_DELIMITERS = ";|\t,"  # the comma is last, because it also turns up in a heading's words
 _SIZES = ("m", "n", "k")
 _COLUMNS = (*_SIZES, "name", "op")
 _TOTALS = ("total", "totals", "grand total")
@@ -20,18 +24,28 @@ _SYNONYMS = {"layer": "name", "label": "name"}  # for a table with no column cal
 
 def read_layers(path: Path) -> list[Layer]:
     with files.blaming("the shapes in", path):
-        text = files.read_text(path).rstrip("\x1a\0")
-        if text.startswith("PK\x03\x04"):
+        if zipfile.is_zipfile(path):
             raise ValueError("it is a workbook or an archive; save it as CSV")
-        nearly = ""
-        for delimiter in _DELIMITERS:
+        text, nearly = files.read_text(path).rstrip("\x1a\0"), ""
+        for delimiter in dict.fromkeys(_delimiters(text)):
             rows = _rows(text, delimiter)
+            check_count(sum(map(any, rows)) - 1, "rows in it")
             for number, row in enumerate(rows, 1):
                 if not (missing := set(_SIZES).difference(map(_heading, row))):
                     return _Table(row, number, delimiter).layers(rows[number:])
                 if len(missing) == 1:
                     nearly = nearly or f"; row {number} lacks {missing.pop()}"
         raise ValueError(f"no row has the headings m, n and k{nearly}")
+
+
+def _delimiters(text: str) -> Iterator[str]:
+    """Of the lines that could be the headings. Titles and decimal commas would mislead."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    lines = unicodedata.normalize("NFKC", text[:100_000]).splitlines()
+    for line in filter(re.compile(r"(?i)\b[mnk]\b").search, lines[:200]):
+        with contextlib.suppress(csv.Error):
+            yield sniffer.sniff(line[:1000], _DELIMITERS).delimiter
 
 
 def _rows(text: str, delimiter: str) -> list[list[str]]:
@@ -42,6 +56,7 @@ def _rows(text: str, delimiter: str) -> list[list[str]]:
         raise ValueError(f"line {reader.line_num}: {error}") from None
 
 
+@functools.lru_cache(maxsize=4096)
 def _plain(cell: str) -> str:
     """Without the wide digits, odd spaces and invisible marks that pasting brings."""
     normal = unicodedata.normalize("NFKC", cell)

@@ -17,9 +17,9 @@ from ...launch.children import start_child
 from ..bench.case import Case
 from . import folder as folders
 from . import journal
+from .folder import LOG
 from .results import Outcome, Study
 
-LOG = "ranks.log"
 CAUSE_MARK = "distgemm study failed: "  # a rank prints its exception after this
 
 _WORKER = "distgemm.tools.study.worker"

@@ -1,11 +1,11 @@
-"""A study as rows: every point for `results.csv`, and the advice for people."""
+"""A study as rows: for `results.csv`, for the report and for the terminal."""
 
 import csv
+import dataclasses
 import io
 from collections.abc import Sequence
 
 from .analysis import Curve, Sample, samples_of
-from .points import Point
 from .results import Study
 
 Record = dict[str, str | int | float | None]
@@ -18,6 +18,26 @@ COLUMNS = (
     *("sequential_us", "chunked_us", "speedup_sequential", "speedup_chunked"),
     *("hardware", "backend", "transport", "hosts", "error", "version"),
 )
+# The report's headings, with what they show of a row of `results.csv`.
+_LABELS = {
+    "layer": "{name}",
+    "op": "{op}",
+    "MxNxK": "{m}x{n}x{k}",
+    "local": "{local_m}x{local_n}x{local_k}",
+    **{key: f"{{{key}}}" for key in ("dtype", "schedule", "scaling", "ranks", "source", "error")},
+}
+_FIGURES = {
+    "time, µs": ("time_us", "{:.1f}"),
+    "spread": ("spread", "{:.1%}"),
+    "TFLOP/s": ("tflops", "{:.5g}"),
+    "efficiency": ("efficiency", "{:.0%}"),
+    "GEMM, µs": ("gemm_us", "{:.1f}"),
+    "transfer, µs": ("transfer_us", "{:.1f}"),
+    "over no overlap": ("speedup_sequential", "{:.2f}x"),
+    "over chunked": ("speedup_chunked", "{:.2f}x"),
+}
+POINT_FIGURES = ("MxNxK", "local", "ranks", *_FIGURES)
+ADVICE_FIGURES = ("MxNxK", "recommended", "efficiency", "fastest", "link-bound from")
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # some spreadsheets take the wide forms too
 
 
@@ -71,15 +91,22 @@ def as_csv(records: Sequence[Record]) -> str:
     return text.getvalue()
 
 
-def _identity(point: Point) -> dict[str, str]:
-    return {
-        "layer": point.name,
-        "op": point.op,
-        "MxNxK": f"{point.m}x{point.n}x{point.k}",
-        "dtype": point.dtype,
-        "schedule": point.schedule,
-        "scaling": point.scaling,
+def point_row(record: Record) -> dict[str, str]:
+    chosen = record["chosen_schedule"] not in (None, record["schedule"])
+    texts = {key: value or "" for key, value in record.items()}
+    forms = _LABELS | {"schedule": "{schedule}" + ": {chosen_schedule}" * chosen}
+    return {heading: form.format_map(texts) for heading, form in forms.items()} | {
+        heading: "" if record[column] is None else form.format(record[column])
+        for heading, (column, form) in _FIGURES.items()
     }
+
+
+def setting(study: Study) -> list[dict[str, str]]:
+    given = (study.environment | dataclasses.asdict(study.method)) if study.measured else {}
+    for key, value in dataclasses.asdict(study.machine).items() if study.machine else ():
+        given[f"projected machine: {key}"] = value
+    pairs = ((key, value) for key, value in given.items() if value not in (None, ""))
+    return [{"setting": key, "value": str(value)} for key, value in pairs]
 
 
 def advice(study: Study, curves: list[Curve]) -> list[dict[str, str]]:
@@ -89,7 +116,11 @@ def advice(study: Study, curves: list[Curve]) -> list[dict[str, str]]:
         best, bound = curve.recommended(study.min_efficiency), curve.link_bound
         sources = dict.fromkeys(sample.outcome.source for sample in curve.samples)
         rows.append(
-            _identity(curve.point)
+            {
+                heading: form.format_map(vars(curve.point))
+                for heading, form in _LABELS.items()
+                if heading not in ("local", "ranks", "source", "error")
+            }
             | {
                 "recommended": str(best.point.ranks) if best else "-",
                 "efficiency": f"{best.efficiency:.0%}" if best else "-",
@@ -101,9 +132,6 @@ def advice(study: Study, curves: list[Curve]) -> list[dict[str, str]]:
     usual = {"layer": "", "dtype": "bfloat16", "schedule": "auto", "scaling": "strong"}
     idle = {name for name, text in usual.items() if all(row[name] == text for row in rows)}
     return [{name: text for name, text in row.items() if name not in idle} for row in rows]
-
-
-ADVICE_FIGURES = ("MxNxK", "recommended", "efficiency", "fastest", "link-bound from")
 
 
 def explain_advice(study: Study) -> str:

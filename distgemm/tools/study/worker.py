@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 
 from ...launch.hosts import host_id
+from .. import VERSION
 from ..bench.job import Bench, open_bench
 from ..bench.timing import Effort
-from ..version import own_version
 from . import folder as folders
 from . import journal
 from .results import Outcome
@@ -37,7 +37,7 @@ def _environment(bench: Bench) -> dict[str, str]:
     on_gpu = bench.group.device.type == "cuda"
     own = {
         "hardware": str(bench.setting["hardware"]) if on_gpu else _processor(),
-        "distgemm": own_version(),
+        "distgemm": VERSION,
         "torch": str(torch.__version__),
         "python": ".".join(platform.python_version_tuple()[:2]),
     }
