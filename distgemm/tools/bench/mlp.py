@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 
 from ...autograd.swiglu import swiglu_backward_by_torch
-from ...functional import gemm
 from ...gemms import library
 from ...nn import GatedMLP
+from ...functional import gemm
 from ...runtime.group import Group
 from ...schedules.program import Chunk, Problem, Program, split
 from ...spec.dtypes import DTYPES

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import json
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -11,7 +12,6 @@ from typing import Annotated, Any
 
 import typer
 
-from ... import files
 from ...cuda.arguments import MAX_RANKS
 from ...launch import launched_size
 from ...schedules import SCHEDULES
@@ -148,19 +148,17 @@ def check_outputs(**outputs: tuple[Path | None, set[str]]) -> None:
         target = path.resolve()
         if taken.setdefault(target, flag) != flag:
             raise ValueError(f"--{taken[target]} and --{flag} name the same file")
-        if not os.access(target.parent, os.W_OK) or (
-            path.exists() and not os.access(path, os.W_OK)
-        ):
+        if not all(os.access(each, os.W_OK) for each in [target.parent, *[path] * path.exists()]):
             raise ValueError(f"--{flag}: cannot write {path}")
-        with contextlib.suppress(OSError, ValueError):
-            if (
-                not (path.exists() and path.stat().st_size)
-                or keys <= files.read_object(path).keys()
-            ):
-                continue
-        raise ValueError(
-            f"--{flag} would overwrite {path}, which it did not write; name another file"
-        )
+        if path.exists() and path.stat().st_size and not _has_keys(path, keys):
+            raise ValueError(f"--{flag} would overwrite {path}, which it did not write")
+
+
+def _has_keys(path: Path, keys: set[str]) -> bool:
+    try:
+        return keys <= json.loads(path.read_bytes()).keys()
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
 def parse_wider_dtype(flag: str, text: str | None, dtype: str) -> str:

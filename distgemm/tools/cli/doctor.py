@@ -37,7 +37,7 @@ def doctor(
     else:
         flags.check_outputs(
             report=(report, {"version", "unfinished", "findings"}),
-            machine=(machine, {"version", "bf16_tflops", "source"}),
+            machine=(machine, {"version", "store_latency_us", "network_latency_us", "source"}),
         )
         findings = Report(report)
         findings.run("versions", software.check_versions())

@@ -19,12 +19,9 @@ def serve(
     ],
     ranks: flags.Ranks = None,
     embeddings: Annotated[
-        bool,
-        typer.Option("--embeddings", help="Serve embedding tables too, as a tied head uses one."),
+        bool, typer.Option("--embeddings", help="Serve embedding tables too, as a tied head does.")
     ] = False,
-    host: Annotated[str, typer.Option(help="Any but a loopback address needs a token.")] = (
-        "127.0.0.1"
-    ),
+    host: Annotated[str, typer.Option(help="Any but loopback needs a token.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
     token_file: Annotated[
         Path | None,
@@ -44,8 +41,7 @@ def serve(
         int, typer.Option(help="The most rows in one GEMM. A longer request takes several.")
     ] = 1024,
     client_timeout: Annotated[
-        float,
-        typer.Option(help="Seconds for a client to send headers or a body, or to take a response."),
+        float, typer.Option(help="Seconds for a client to send a request, or to take a response.")
     ] = 60,
     timeout: Annotated[float, typer.Option(help="Seconds that a rank waits for another.")] = 300,
 ) -> None:

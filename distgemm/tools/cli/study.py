@@ -41,10 +41,8 @@ _CPU_LAYERS = layers.with_tokens(
 )
 
 
-def _sizes(what: str, *flags: str) -> object:
-    return typer.Option(
-        *flags, metavar="SIZES", help=f"{what}, as in 1,2,4 or 8:64:8, end included."
-    )
+def _sizes(what: str, *names: str) -> object:
+    return typer.Option(*names, metavar="SIZES", help=f"{what}: 1,2,4, or 8:64:8 with its end.")
 
 
 def _names(help: str) -> object:
@@ -266,18 +264,15 @@ def study(
     method = Method(rig, backend, iterations, warmup_iterations, rounds)
     if whole and not gpu_memory:
         gpu_memory = machine.memory_gb if machine else gpu_memory_gb() if gpus else None
-    planned = Study(
-        points, method, min_efficiency / 100, machine, model=whole, gpu_memory_gb=gpu_memory
-    )
+    planned = Study(points, method, min_efficiency / 100, machine, model=whole)
+    planned.gpu_memory_gb = gpu_memory
     _check_hardware(planned, gpus, elsewhere=launcher is not None)
 
     with folder.occupied(out):
         folder.resume(out, planned, retry=retry)
         if machine is not None:
             cases = planned.cases(projected=True)
-            planned.projected.update(
-                progress(project_all(cases, machine), "Projecting", len(cases))
-            )
+            planned.projected |= progress(project_all(cases, machine), "Projecting", len(cases))
         folder.save(out, planned)
         if on_cpu and not launcher and measured[-1] > (cores := len(os.sched_getaffinity(0))):
             typer.echo(f"Warning: {measured[-1]} CPU ranks take turns on {cores} cores.", err=True)

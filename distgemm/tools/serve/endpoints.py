@@ -58,9 +58,8 @@ class Endpoints:
             if self._token is not None and path not in _HEALTH_PATHS:
                 _authorise(request, self._token)
             model, action = self._route(path)
-            _require_method(
-                request, "POST" if action == "/infer" or path == _TRITONS_LIST else "GET"
-            )
+            posts = action == "/infer" or path == _TRITONS_LIST
+            _require_method(request, "POST" if posts else "GET")
             if model is None:
                 return self._answer_for_server(request)
             if action == "/infer":
@@ -100,10 +99,8 @@ class Endpoints:
         if request.path == "/v2/models":
             return web.json_response({"models": list(self._models)})
         if request.path == _TRITONS_LIST:
-            about = {
-                "version": protocol.VERSION,
-                "state": "UNAVAILABLE" if self.closed else "READY",
-            }
+            state = "UNAVAILABLE" if self.closed else "READY"
+            about = {"version": protocol.VERSION, "state": state}
             return web.json_response([{"name": name, **about} for name in self._models])
         if request.path == "/v2/health/ready":
             return self._readiness(live=True)

@@ -13,14 +13,8 @@ from . import journal, results
 from .results import Study
 from .tables import COLUMNS
 
-RESULTS, TABLE, PAGE, LOG, PLOTS = (
-    "results.json",
-    "results.csv",
-    "report.html",
-    "ranks.log",
-    "plots",
-)
-PLOT_MARK = "distgemm study"
+RESULTS, TABLE, PAGE, LOG = "results.json", "results.csv", "report.html", "ranks.log"
+PLOTS, PLOT_MARK = "plots", "distgemm study"
 
 _REMEDY = "give another --out"
 _PLOT_NAME = r"(throughput|efficiency|speed-up-(sequential|chunked)|link-bound|recommended)(-[23])?"
@@ -37,24 +31,20 @@ def plots_in(folder: Path) -> list[Path]:
     return [path for path in (folder / PLOTS).glob("*.png") if re.fullmatch(_PLOT_NAME, path.stem)]
 
 
+def _is_ours(folder: Path, path: Path) -> bool:
+    content, page = path.read_bytes(), folder / PAGE
+    if path.name in _BEGINNINGS:
+        return re.match(_BEGINNINGS[path.name].encode(), content) is not None
+    inline = b',%s"' % base64.b64encode(content)
+    return PLOT_MARK.encode() in content or (page.exists() and inline in page.read_bytes())
+
+
 def check_ownership(folder: Path) -> None:
     """Refuses a folder in which a study would change a file that it did not write."""
     with files.blaming("the folder", folder):
-        found = {
-            name: (folder / name).read_bytes() for name in _BEGINNINGS if (folder / name).exists()
-        }
-        # A study saves its results before anything else.
-        is_study, page = (folder / RESULTS).exists(), found.get(PAGE, b"")
-        ours = {
-            name: re.match(_BEGINNINGS[name].encode(), text) is not None
-            for name, text in found.items()
-        }
-        for path in plots_in(folder):
-            png = path.read_bytes()
-            ours[f"{PLOTS}/{path.name}"] = (
-                PLOT_MARK.encode() in png or b',%s"' % base64.b64encode(png) in page
-            )
-        if foreign := [name for name, own in ours.items() if not (own and is_study)]:
+        found = filter(Path.exists, [*(folder / name for name in _BEGINNINGS), *plots_in(folder)])
+        is_study = (folder / RESULTS).exists()  # which a study saves before anything else
+        if foreign := [str(path) for path in found if not (is_study and _is_ours(folder, path))]:
             raise ValueError(
                 f"it holds {', '.join(foreign)}, which this study did not write and would "
                 f"overwrite; move that away, or {_REMEDY}"

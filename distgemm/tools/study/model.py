@@ -22,7 +22,7 @@ from .layers import Gemm, Model
 
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
 _CHOSEN = ("num_experts_per_tok", "top_k")  # of the configuration, or of the router
-_KINDS = {"attention": "att(n|ention)", "MLP": "mlp|ff|feed_?forward"}  # only labels, not sizes
+_KINDS = {"attention": "att(n|ention)", "MLP": "mlp|ff|feed_?forward"}
 _REMEDY = "list its GEMMs with --shapes"
 
 
@@ -88,9 +88,8 @@ def _describe(config: Any, built: nn.Module) -> Model:
     if not sublayers:
         raise ValueError(f"it is not a stack of transformer blocks; {_REMEDY}")
     head_counts = [getattr(each, key, None) for each in configs for key in _HEAD_COUNTS]
-    chosen = [
-        getattr(each, key, None) for each in (configs[0], *built.modules()) for key in _CHOSEN
-    ]
+    routers = (configs[0], *built.modules())
+    chosen = [getattr(each, key, None) for each in routers for key in _CHOSEN]
     calls: collections.Counter[tuple[str, int, int, bool]] = collections.Counter()
     for part, n, k, experts in sublayers:
         gating = "gate and up" if n == 2 * k else "up"
@@ -106,10 +105,8 @@ def _describe(config: Any, built: nn.Module) -> Model:
     whole = sum(parameter.numel() for parameter in built.parameters()) - split
     if not getattr(config, "tie_word_embeddings", True):
         whole += getattr(config, "vocab_size", 0) * hidden  # the head, which was not built
-    gemms, groups = (
-        [Gemm(*gemm, n) for gemm, n in calls.items()],
-        math.gcd(*filter(None, head_counts)),
-    )
+    gemms = [Gemm(*gemm, count) for gemm, count in calls.items()]
+    groups = math.gcd(*filter(None, head_counts))
     return Model(config.model_type, len(blocks), groups, split, whole, gemms)
 
 
@@ -118,9 +115,8 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         nested = any(len(_linears(each)) > 1 for each in child.children())
         listed = isinstance(module, nn.ModuleList) and nested
-        yield from (
-            [child] if listed or isinstance(child, GradientCheckpointingLayer) else _blocks(child)
-        )
+        is_block = listed or isinstance(child, GradientCheckpointingLayer)
+        yield from [child] if is_block else _blocks(child)
 
 
 def _linears(module: nn.Module) -> list[tuple[int, int]]:
@@ -150,15 +146,11 @@ def _sublayers(block: nn.Module, hidden: int) -> Iterator[tuple[str, int, int, i
             if any(hidden not in shape[1:] for shape in stacks) or len(widths) < 2:
                 raise _unreadable(child, [tuple(shape) for shape in stacks])
             yield "expert", sum(widths[1:]), widths[0], experts
+        elif isinstance(child, nn.ModuleList) and name == "experts":
+            experts = len(child)
+            yield "expert", *_pair(child[0], _linears(child[0]), hidden), experts
         elif any(isinstance(each, nn.ModuleList) or _experts(each) for each in child.modules()):
-            if isinstance(child, nn.ModuleList) and name == "experts":
-                yield (
-                    "expert",
-                    *_pair(child[0], _linears(child[0]), hidden),
-                    (experts := len(child)),
-                )
-            else:
-                yield from _sublayers(child, hidden)
+            yield from _sublayers(child, hidden)
         elif len(linears) > 1:
             words = f"{name} {type(child).__name__}".lower()
             kinds = (kind for kind, pattern in _KINDS.items() if re.search(pattern, words))

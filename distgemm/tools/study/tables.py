@@ -26,6 +26,7 @@ _LABELS = {
     "local": "{local_m}x{local_n}x{local_k}",
     **{key: f"{{{key}}}" for key in ("dtype", "schedule", "scaling", "ranks", "source", "error")},
 }
+_CURVE_LABELS = ("layer", "op", "MxNxK", "dtype", "schedule", "scaling")
 _FIGURES = {
     "time, µs": ("time_us", "{:.1f}"),
     "spread": ("spread", "{:.1%}"),
@@ -115,20 +116,12 @@ def advice(study: Study, curves: list[Curve]) -> list[dict[str, str]]:
     for curve in curves:
         best, bound = curve.recommended(study.min_efficiency), curve.link_bound
         sources = dict.fromkeys(sample.outcome.source for sample in curve.samples)
-        rows.append(
-            {
-                heading: form.format_map(vars(curve.point))
-                for heading, form in _LABELS.items()
-                if heading not in ("local", "ranks", "source", "error")
-            }
-            | {
-                "recommended": str(best.point.ranks) if best else "-",
-                "efficiency": f"{best.efficiency:.0%}" if best else "-",
-                "fastest": str(curve.fastest.point.ranks),
-                "link-bound from": str(bound.point.ranks) if bound else "-",
-                "source": " / ".join(sources),
-            }
-        )
+        row = {name: _LABELS[name].format_map(vars(curve.point)) for name in _CURVE_LABELS}
+        row["recommended"] = str(best.point.ranks) if best else "-"
+        row["efficiency"] = f"{best.efficiency:.0%}" if best else "-"
+        row["fastest"] = str(curve.fastest.point.ranks)
+        row["link-bound from"] = str(bound.point.ranks) if bound else "-"
+        rows.append(row | {"source": " / ".join(sources)})
     usual = {"layer": "", "dtype": "bfloat16", "schedule": "auto", "scaling": "strong"}
     idle = {name for name, text in usual.items() if all(row[name] == text for row in rows)}
     return [{name: text for name, text in row.items() if name not in idle} for row in rows]
