@@ -1,22 +1,60 @@
 """A study's folder: saving to it, and resuming from it without mixing unlike measurements."""
 
+import base64
 import contextlib
 import dataclasses
 import fcntl
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ... import files
 from . import journal, results
 from .results import Study
+from .tables import COLUMNS
 
-RESULTS = "results.json"
+RESULTS, TABLE, PAGE, LOG = "results.json", "results.csv", "report.html", "ranks.log"
+PLOTS, PLOT_MARK = "plots", "distgemm study"
+
 _REMEDY = "give another --out"
+_PLOT_NAME = r"(throughput|efficiency|speed-up-(sequential|chunked)|link-bound|recommended)(-[23])?"
+# How each file begins if a study wrote it.
+_BEGINNINGS = {
+    TABLE: ",".join(COLUMNS) + "\n",
+    PAGE: r"(?s)<!DOCTYPE html>.{,500}<title>distgemm scaling study</title>",
+    LOG: r"(?s)\$ .* distgemm[.\w]*\.study\.worker |\Z",
+    journal.NAME: r'\{"version": \d+, "environment"|\Z',
+}
+
+
+def plots_in(folder: Path) -> list[Path]:
+    return [path for path in (folder / PLOTS).glob("*.png") if re.fullmatch(_PLOT_NAME, path.stem)]
+
+
+def _is_ours(folder: Path, path: Path) -> bool:
+    content, page = path.read_bytes(), folder / PAGE
+    if path.name in _BEGINNINGS:
+        return re.match(_BEGINNINGS[path.name].encode(), content) is not None
+    inline = b',%s"' % base64.b64encode(content)
+    return PLOT_MARK.encode() in content or (page.exists() and inline in page.read_bytes())
+
+
+def check_ownership(folder: Path) -> None:
+    """Refuses a folder in which a study would change a file that it did not write."""
+    with files.blaming("the folder", folder):
+        found = filter(Path.exists, [*(folder / name for name in _BEGINNINGS), *plots_in(folder)])
+        is_study = (folder / RESULTS).exists()  # which a study saves before anything else
+        if foreign := [str(path) for path in found if not (is_study and _is_ours(folder, path))]:
+            raise ValueError(
+                f"it holds {', '.join(foreign)}, which this study did not write and would "
+                f"overwrite; move that away, or {_REMEDY}"
+            )
 
 
 @contextlib.contextmanager
 def occupied(folder: Path) -> Iterator[None]:
     """Makes the folder, and keeps other studies out of it."""
+    check_ownership(folder)
     with contextlib.ExitStack() as stack:
         with files.blaming("the folder", folder):
             folder.mkdir(parents=True, exist_ok=True)
