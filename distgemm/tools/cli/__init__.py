@@ -7,7 +7,8 @@ import typer
 
 from ...errors import DistGemmError
 from ...launch import LaunchError
-from ..version import own_version
+from ...launch.abort import whole_program
+from .. import VERSION
 from .bench import bench
 from .compare import compare
 from .compile import compile_kernels
@@ -23,6 +24,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # whose help shows a value beside flags that take none
 )
 
 # Everything after the script's name belongs to the script.
@@ -39,7 +41,7 @@ app.command()(serve)
 
 def _print_version(requested: bool) -> None:
     if requested:
-        typer.echo(f"distgemm {own_version()}")
+        typer.echo(f"distgemm {VERSION}")
         raise typer.Exit
 
 
@@ -53,6 +55,7 @@ def _options(
     """Declares the options that come before a command."""
 
 
+@whole_program()
 def main() -> None:
     """Run the command line. A user's mistake ends it with one line and status 2."""
     try:
