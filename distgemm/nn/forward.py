@@ -15,6 +15,7 @@ from .. import functional
 from ..runtime.group import Group
 from .fp8 import Fp8Weight, quantized_operands
 from .graph import Kind, mark
+from .lazy import Gathered, whole
 from .parameters import Loader, OnGroup, local
 from .replicas import check_plain_parameters
 
@@ -79,19 +80,25 @@ def linear(module: Any, input: torch.Tensor, sizes: Sizes = None) -> Any:
             if layout.is_column:
                 return functional.gemm(input, b, **keywords)
             return functional.gemm_all_reduce(input, b, layout.group, **keywords)
-    return (_column if layout.is_column else _row)(module, input, sizes)
+    return _column(module, input, sizes) if layout.is_column else row(module, input, sizes, layout)
 
 
 def _column(module: Any, x: torch.Tensor, sizes: Sizes) -> Any:
-    layout, results = module._layout, multiply([module], x, sizes)
+    layout = module._layout
+    if isinstance(x, Gathered) and module in x.layers:
+        x.products = x.products or dict(zip(x.layers, multiply(x.layers, x, None), strict=True))
+        x.layers.remove(module)
+        results = [x.products.pop(module)]
+    else:
+        results = multiply([module], x, sizes)
     is_list = isinstance(module.out_features, list | tuple)
     if layout.whole_features:
         widths = module.out_features if is_list else [module.out_features]
-        results = [_gather_features(*pair, layout) for pair in zip(results, widths, strict=True)]
+        results = [gather_features(*pair, layout) for pair in zip(results, widths, strict=True)]
     if layout.returns_dtensor:
         last = results[0].dim() - 1
         placement = Replicate() if layout.whole_features else Shard(last)
-        return _as_dtensor(results[0], layout, placement, module.out_features)
+        return as_dtensor(results[0], layout.mesh, placement, module.out_features)
     return results if is_list else results[0]
 
 
@@ -99,7 +106,9 @@ def multiply(modules: Sequence[Any], x: torch.Tensor, sizes: Sizes, **keywords: 
     """This rank's features of column layers that share the input `x`, as a list."""
     layout = modules[0]._layout
     group, dim, is_summed = layout.group, layout.sequence_dim, False
-    if isinstance(x, DTensor):
+    if isinstance(x, Gathered) and x._value is None:
+        x, dim, sizes = x.part, x.sequence_dim, x.sizes
+    elif isinstance(x := whole(x), DTensor):
         x, dim, is_summed = _unwrap_input(x)
     pairs = [pair for module in modules for pair in _operands(module)]
     peers = group if dim is not None or layout.whole_features else None
@@ -130,10 +139,9 @@ def _unwrap_input(x: DTensor) -> tuple[torch.Tensor, int | None, bool]:
     return x.to_local(grad_placements=[Partial()]), None, True
 
 
-def _row(module: Any, x: torch.Tensor, sizes: Sizes) -> Any:
-    layout: Layout = module._layout
+def row(module: Any, x: torch.Tensor, sizes: Sizes, layout: Layout) -> Any:
     group, dim, takes = layout.group, layout.sequence_dim, Kind.PART
-    if isinstance(x, DTensor):
+    if isinstance(x := whole(x), DTensor):
         given = x = x.redistribute(placements=[Shard(x.dim() - 1)]).to_local()
     elif layout.whole_features:
         given, x, takes = x, functional.shard(x, group, -1), Kind.WHOLE
@@ -166,11 +174,11 @@ def embedding(module: Any, input: torch.Tensor, *arguments: Any, **keywords: Any
     if layout.is_column:
         result = type(module).forward(part, tokens, *arguments, **keywords)
         if layout.whole_features:
-            result = _gather_features(result, module.embedding_dim, layout)
+            result = gather_features(result, module.embedding_dim, layout)
         if not layout.returns_dtensor:
             return result
         placement = Replicate() if layout.whole_features else Shard(tokens.dim())
-        return _as_dtensor(result, layout, placement, module.embedding_dim)
+        return as_dtensor(result, layout.mesh, placement, module.embedding_dim)
     if group.size == 1:
         return _finish(type(module).forward(part, tokens, *arguments, **keywords), layout, tokens)
 
@@ -204,9 +212,9 @@ def _own(module: Any, name: str) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     if layout.own_rows is not None:
-        whole = local(value)
-        whole = functional.sum_gradient(whole, layout.group) if whole.requires_grad else whole
-        return whole.narrow(0, *layout.own_rows)
+        value = local(value)
+        value = functional.sum_gradient(value, layout.group) if value.requires_grad else value
+        return value.narrow(0, *layout.own_rows)
     dim = 0 if layout.is_column else 1
     if name in module._parameters or dim == value.dim():
         return local(value)
@@ -225,11 +233,11 @@ def _transposed(
     return x, [weight.t() for weight in weights]
 
 
-def _gather_features(part: torch.Tensor, width: int, layout: Layout) -> torch.Tensor:
+def gather_features(part: torch.Tensor, width: int, layout: Layout) -> torch.Tensor:
     if layout.group.size == 1:
         return part
-    whole = functional.all_gather(part, layout.group, -1, sizes=layout.group.split(width))
-    return marked(whole, layout, Kind.WHOLE, Kind.PART, part)  # type: ignore[no-any-return]
+    joined = functional.all_gather(part, layout.group, -1, sizes=layout.group.split(width))
+    return marked(joined, layout, Kind.WHOLE, Kind.PART, part)  # type: ignore[no-any-return]
 
 
 def _finish(result: torch.Tensor, layout: Layout, x: torch.Tensor) -> torch.Tensor:
@@ -237,18 +245,18 @@ def _finish(result: torch.Tensor, layout: Layout, x: torch.Tensor) -> torch.Tens
     if not layout.returns_dtensor:
         return result
     if (dim := layout.sequence_dim) is None:
-        return _as_dtensor(result, layout, Partial() if layout.returns_partial else Replicate(), 0)
-    return _as_dtensor(result, layout, Shard(dim % result.dim()), x.shape[dim])
+        return as_dtensor(
+            result, layout.mesh, Partial() if layout.returns_partial else Replicate(), 0
+        )
+    return as_dtensor(result, layout.mesh, Shard(dim % result.dim()), x.shape[dim])
 
 
-def _as_dtensor(part: torch.Tensor, layout: Layout, placement: Placement, extent: int) -> DTensor:
-    if not isinstance(placement, Shard) or extent % layout.group.size == 0:
-        return DTensor.from_local(part, layout.mesh, [placement])
+def as_dtensor(part: torch.Tensor, mesh: DeviceMesh, placement: Placement, extent: int) -> DTensor:
+    if not isinstance(placement, Shard) or extent % mesh.size() == 0:
+        return DTensor.from_local(part, mesh, [placement])
     shape = torch.Size([*part.shape[: placement.dim], extent, *part.shape[placement.dim + 1 :]])
     stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(
-        part.contiguous(), layout.mesh, [placement], shape=shape, stride=stride
-    )
+    return DTensor.from_local(part.contiguous(), mesh, [placement], shape=shape, stride=stride)
 
 
 def marked(result: Any, layout: Layout, kind: Kind, takes: Kind, *inputs: torch.Tensor) -> Any:
@@ -274,13 +282,32 @@ def _check_sequence_dim(x: torch.Tensor, group: Group, dim: int) -> None:
         group.runtime.reject(ValueError(problem))
 
 
-def can_share_input(modules: Sequence[nn.Module]) -> bool:
-    """Whether `multiply` can stand in for calling each. A wrapper or a hook would be skipped."""
-    return all(
-        (layout := getattr(module, "_layout", None)) is not None
-        and layout.is_column
-        and not (layout.whole_features or layout.returns_dtensor)
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
-        for module in modules
-    )
+def is_hooked(module: nn.Module) -> bool:
+    hooks = module._forward_hooks or module._forward_pre_hooks
+    return bool(hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+def can_share_input(module: nn.Module) -> bool:
+    """Whether `multiply` can stand in for calling it. A wrapper or a hook would be skipped."""
+    layout = getattr(module, "_layout", None)
+    return layout is not None and layout.is_column and not is_hooked(module)
+
+
+def gathered(
+    part: torch.Tensor,
+    dim: int,
+    sizes: Sequence[int],
+    block: nn.Module,
+    compute: Callable[[], torch.Tensor],
+) -> Gathered:
+    """The input of `block`, whose column layers will share one gather of `part`."""
+    layers = [
+        child
+        for child in block.children()
+        if isinstance(child, nn.Linear)
+        and can_share_input(child)
+        and child.in_features == part.shape[-1]
+    ]
+    shape = *part.shape[:dim], sum(sizes), *part.shape[dim + 1 :]
+    known = {"part": part, "sequence_dim": dim, "sizes": sizes, "layers": layers, "products": {}}
+    return Gathered.of(shape, part, compute, **known)

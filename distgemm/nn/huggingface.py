@@ -1,8 +1,6 @@
 """What `parallelize` knows about transformers and PEFT. Neither is imported unless it is in use."""
 
-import collections
 import sys
-import traceback
 import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -15,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from .. import functional
 from ..runtime.group import Group
 from .parameters import OnGroup, gather_state
+from .rehearsal import meta_copy
 from .workarounds import let_accelerate_use_cpu_ranks
 
 
@@ -25,13 +24,18 @@ def _pretrained(model: nn.Module) -> Iterator[tuple[str, Any]]:
         yield from ((name, part) for name, part in model.named_modules() if isinstance(part, kind))
 
 
+def outermost(model: nn.Module) -> tuple[str, Any]:
+    """The name of the transformers model in `model`, and that model or None."""
+    return next(_pretrained(model), ("", None))
+
+
 def wrapper_prefix(model: nn.Module) -> str:
     """What PEFT has put before the names of the model that it wraps."""
     return "base_model.model." if hasattr(type(model), "get_base_model") else ""
 
 
 def stock_plan(model: nn.Module) -> dict[str, str]:
-    name, pretrained = next(_pretrained(model), ("", None))
+    name, pretrained = outermost(model)
     if not any(part.config.base_model_tp_plan for _, part in _pretrained(model)):
         raise ValueError(f"{type(model).__name__} has no base_model_tp_plan, so pass a plan")
     return {f"{name}.{key}".lstrip("."): style for key, style in pretrained.tp_plan.items()}  # type: ignore[union-attr]
@@ -75,7 +79,7 @@ def unhook_replicas(model: nn.Module) -> list[nn.Module]:
 
 def announce(model: nn.Module, group: Group, mesh: DeviceMesh) -> None:
     """Sets what `from_pretrained` sets when it shards, which Trainer and `save_pretrained` read."""
-    _, pretrained = next(_pretrained(model), ("", None))
+    _, pretrained = outermost(model)
     if pretrained is None:
         return
     from transformers.distributed import DistributedConfig
@@ -121,80 +125,16 @@ class _Generate(OnGroup):
                 generator.set_state(own)
 
 
-def rehearse(
-    model: nn.Module, shapes: Mapping[Any, torch.Size], groups: Mapping[nn.Module, int]
-) -> None:
-    """Raises if a language model's code would not take shards of these shapes.
-
-    It runs a copy on the meta device. Code that reads values fails there in any case, so only a
-    failure counts that the unsharded copy does not have.
-    """
-    _, pretrained = next(_pretrained(model), ("", None))
-    if pretrained is None or not shapes or any(type(p) is DTensor for p in model.parameters()):
-        return
-    failure = _failure(_meta_copy(pretrained, shapes, groups))
-    if failure is not None:
-        usual = _failure(_meta_copy(pretrained, {}, {}))
-        if usual is None or usual[0] != failure[0]:
-            raise ValueError(
-                f"{failure[0][0]} would fail on this plan's shards ({failure[1]}); pass a plan "
-                "that leaves its block whole, or uses colwise_gather_output and rowwise_split_input"
-            )
-
-
-def _meta_copy(
-    module: nn.Module, shapes: Mapping[Any, torch.Size], groups: Mapping[nn.Module, int]
-) -> nn.Module:
-    def emptied(key: str, tensor: torch.Tensor | None) -> torch.Tensor | None:
-        if tensor is None:
-            return None
-        if shape := shapes.get((module, key)):
-            return torch.empty(shape, dtype=tensor.dtype, device="meta")
-        return torch.empty_like(tensor, device="meta")
-
-    twin = object.__new__(type(module))
-    state = vars(twin)
-    state.update(vars(module), training=False)
-    state.pop("forward", None)
-    state.update(_forward_hooks=collections.OrderedDict(), _compiled_call_impl=None)
-    state["_forward_pre_hooks"] = collections.OrderedDict()
-    for table in "_parameters", "_buffers":
-        state[table] = {key: emptied(key, tensor) for key, tensor in state[table].items()}
-    state["_modules"] = {
-        key: None if child is None else _meta_copy(child, shapes, groups)
-        for key, child in module._modules.items()
-    }
-    if module in groups:
-        state["num_key_value_groups"] = groups[module]
-    return twin
-
-
-def _failure(model: nn.Module) -> tuple[tuple[str, int], str] | None:
-    """The innermost module and the line at which a forward pass fails, and the error."""
-    try:
-        with torch.no_grad():
-            model(input_ids=torch.zeros((1, 7), dtype=torch.long, device="meta"), use_cache=True)
-    except Exception as error:
-        names = {id(module): name for name, module in model.named_modules()}
-        places = [
-            (names[id(frame.f_locals["self"])], line)
-            for frame, line in traceback.walk_tb(error.__traceback__)
-            if id(frame.f_locals.get("self")) in names
-        ]
-        return places[-1], str(error).partition("\n")[0]
-    return None
-
-
 def converted(model: nn.Module, stored: Mapping[str, Any]) -> dict[str, Any] | None:
     """This rank's part of a checkpoint whose keys `from_pretrained` would rename or merge."""
-    name, pretrained = next(_pretrained(model), ("", None))
+    name, pretrained = outermost(model)
     if pretrained is None or name:
         return None
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import convert_and_load_state_dict_in_model
     from transformers.modeling_utils import LoadStateDictConfig
 
-    twin: Any = _meta_copy(model, {}, {})
+    twin: Any = meta_copy(model, {}, {}, keeps_shards=True)
     config = LoadStateDictConfig(
         weight_mapping=get_model_conversion_mapping(twin), dtype=pretrained.dtype
     )

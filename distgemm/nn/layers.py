@@ -255,7 +255,7 @@ class GatedMLP(nn.Module):
     def forward(self, x: torch.Tensor, sizes: Sizes = None) -> torch.Tensor:
         """`sizes` is every rank's number of tokens, if they are not divided by `group.split`."""
         gate, up = self.gate_proj, self.up_proj
-        if can_share_input([gate, up]):
+        if can_share_input(gate) and can_share_input(up):
             hidden = multiply([gate, up], x, sizes, activation="swiglu")
         else:
             hidden = F.silu(gate(x, sizes)) * up(x, sizes)

@@ -14,15 +14,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from .. import functional
 from ..errors import MismatchError
 from ..ops.distributed import check_group
 from ..runtime.group import Group
-from . import huggingface
-from .forward import Layout, embedding, install, layout_of, linear, marked
+from . import blocks, huggingface, sequence
+from .forward import Layout, embedding, install, layout_of, linear
 from .fp8 import Model
-from .graph import Kind
 from .parameters import own_part, packed, place, shell
+from .rehearsal import rehearse, rehearse_sequence
 from .replicas import checksum, compute_locally, declare, mesh_of, replicate
 from .styles import can_shard_embedding, group_of, take_over
 from .training import SameInputs
@@ -66,13 +65,18 @@ class _Step(NamedTuple):
 
 
 def parallelize(
-    model: Model, group: Group | DeviceMesh, plan: Mapping[str, str] | None = None
+    model: Model,
+    group: Group | DeviceMesh,
+    plan: Mapping[str, str] | None = None,
+    *,
+    sequence_parallel: bool = False,
 ) -> Model:
     """Shards the modules that `plan` names, and replicates the rest. All ranks must call.
 
     A key is a module's name, in which `*` stands for any one part. Without a plan, a Hugging Face
     model's own applies. What is already sharded keeps its parameters, and distgemm takes over its
-    GEMMs. If this raises, the model is unchanged.
+    GEMMs. With `sequence_parallel`, each rank holds only its tokens between the blocks of a
+    Hugging Face model. If this raises, the model is unchanged.
     """
     mesh = group if isinstance(group, DeviceMesh) else None
     group = group_of(group) if isinstance(group, DeviceMesh) else group
@@ -89,10 +93,14 @@ def parallelize(
         steps = _without_conflicts(model, dict(_steps(model, styles, is_stock, group, mesh)))
         groups = _share_heads(model, steps, group)
         _check_outcome(model, steps, was_sharded)
-        huggingface.rehearse(model, _local_shapes(steps, mesh), groups)
+        _, pretrained = huggingface.outermost(model)
+        if sequence_parallel:
+            rehearse_sequence(pretrained)
+        if pretrained is not None and not was_sharded and group.size > 1:
+            rehearse(pretrained, _local_shapes(steps, mesh), groups)
     except (TypeError, ValueError) as error:
         group.runtime.reject(error)
-    _check_ranks_agree(model, styles, group)
+    _check_ranks_agree(model, (sorted(styles.items()), sequence_parallel), group)
 
     for name, module in model.named_modules():
         take_over(module, group, name)
@@ -104,15 +112,18 @@ def parallelize(
     summed += huggingface.unhook_replicas(model)
     for name, style in styles.items():
         if style in (_EXPERTS, _LATENT):
-            forward = _experts if style == _EXPERTS else _latent
+            forward = blocks.experts if style == _EXPERTS else blocks.latent_projection
             module = model.get_submodule(name)
             install(module, Layout(group, mesh, False, whole_features=True, name=name), forward)
             if style == _LATENT:
                 parent: Any = model.get_submodule(name.rpartition(".")[0])
-                vars(module)["_shared_features"] = parent.qk_rope_head_dim
+                vars(module)["_key_features"] = parent.qk_rope_head_dim
     replicate(model, group, mesh)
     for module in summed:
         declare(module)
+    blocks.fuse_gated_mlps(model)
+    if sequence_parallel:
+        sequence.install(pretrained, group)
     huggingface.announce(model, group, mesh)
     _guard_tokens(model, group)
     _report(model, group)
@@ -250,13 +261,13 @@ def _share_heads(model: nn.Module, steps: dict[str, _Step], group: Group) -> dic
 
     Returns the number of query heads for each key head, for the modules in which that changes.
     """
-    blocks: dict[nn.Module, dict[str, _Step]] = collections.defaultdict(dict)
+    by_parent: dict[nn.Module, dict[str, _Step]] = collections.defaultdict(dict)
     for name, step in steps.items():
         if step.layout and not step.layout.whole_features and isinstance(step.module, nn.Linear):
             parent = name.removesuffix(".base_layer").partition(".lora_")[0].rpartition(".")[0]
-            blocks[model.get_submodule(parent)][name] = step
+            by_parent[model.get_submodule(parent)][name] = step
     heads, shared, groups = {}, set(), {}
-    for attention, block in blocks.items():
+    for attention, block in by_parent.items():
         rows = [step.module for step in block.values() if not step.layout.is_column]  # type: ignore[union-attr]
         size = _head_size(attention, rows[0] if rows else None)
         for name, (module, _, layout) in block.items() if size else ():
@@ -264,6 +275,8 @@ def _share_heads(model: nn.Module, steps: dict[str, _Step], group: Group) -> dic
             features: Any = module.out_features if layout.is_column else module.in_features
             if features % size or (layout.is_column and hasattr(attention, "kv_b_proj")):
                 continue  # latent attention has heads of several sizes, so its output must tell
+            if rows and features * size == rows[0].in_features and layout.is_column:
+                continue  # a gate with one feature for each head
             count = heads[name] = features // size
             queries = count * getattr(attention, "num_key_value_groups", 0)
             if queries and {"k_proj", "v_proj"} & set(name.split(".")):
@@ -312,14 +325,14 @@ def _local_shapes(steps: dict[str, _Step], mesh: DeviceMesh) -> dict[Any, torch.
     return shapes
 
 
-def _check_ranks_agree(model: nn.Module, styles: dict[str, str], group: Group) -> None:
+def _check_ranks_agree(model: nn.Module, plan: object, group: Group) -> None:
     def compare(number: int, what: str, remedy: str) -> None:
         numbers = group.runtime.from_every_rank("parallelize", number)
         if others := [rank for rank, other in enumerate(numbers) if other != numbers[0]]:
             raise MismatchError(f"{what} differs between rank 0 and rank {others[0]}; {remedy}")
 
     parameters = {n: p for n, p in model.named_parameters() if not isinstance(p, DTensor)}
-    outline = zlib.crc32(repr((sorted(styles.items()), list(parameters))).encode())
+    outline = zlib.crc32(repr((plan, list(parameters))).encode())
     compare(outline, "the model or the plan", "every rank must pass the same")
     for name, parameter in parameters.items():
         compare(checksum(parameter), name, "load the same weights, or use the same seed")
@@ -333,32 +346,6 @@ def _apply(step: _Step, group: Group, mesh: DeviceMesh) -> None:
         install(module, layout, embedding if isinstance(module, nn.Embedding) else linear)
     for key, placement in placements.items():
         place(module, key, mesh, placement)
-
-
-def _shared(x: Any, layout: Layout) -> Any:
-    """For a tensor that every rank holds, and goes on to apply to its own shard."""
-    if not (isinstance(x, torch.Tensor) and x.requires_grad):
-        return x
-    return marked(functional.sum_gradient(x, layout.group), layout, Kind.PART, Kind.WHOLE, x)
-
-
-def _experts(module: Any, *arguments: Any, **keywords: Any) -> Any:
-    """Each rank runs its slice of every expert, and the results are summed."""
-    layout = module._layout
-    keywords = {key: _shared(value, layout) for key, value in keywords.items()}
-    part = type(module).forward(module, *(_shared(x, layout) for x in arguments), **keywords)
-    return marked(functional.all_reduce(part, layout.group), layout, Kind.WHOLE, Kind.PART, part)
-
-
-def _latent(module: Any, x: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
-    """In latent attention, the last features of this projection are a key that all heads share."""
-    result = type(module).forward(module, x, *arguments, **keywords)
-    if not result.requires_grad:
-        return result  # type: ignore[no-any-return]
-    latent, key = result.tensor_split([result.shape[-1] - module._shared_features], -1)
-    joined = torch.cat([latent, _shared(key, module._layout)], -1)
-    # Of both kinds, and right for either use.
-    return marked(joined, module._layout, Kind.PART, Kind.WHOLE, result)  # type: ignore[no-any-return]
 
 
 def _guard_tokens(model: nn.Module, group: Group) -> None:

@@ -54,8 +54,8 @@ def replicate(model: nn.Module, group: Group, mesh: DeviceMesh) -> None:
                 place(module, name, mesh, Replicate())
 
 
-def declare(model: nn.Module) -> None:
-    for module in model.modules():
+def declare(model: nn.Module, *, recurse: bool = True) -> None:
+    for module in model.modules() if recurse else [model]:
         for gradient in vars(module).get("_replicas", {}).values():
             gradient.is_declared = True
 

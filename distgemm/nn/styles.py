@@ -3,15 +3,18 @@
 import gc
 import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
 
+from .. import functional
 from ..runtime.group import Group, init
-from .forward import GROUPS, Layout, embedding, install, linear
+from .forward import GROUPS, Layout, as_dtensor, embedding, gathered, install, layout_of, linear
 
 _TORCH_HOOKS = "torch.distributed.tensor._api"
 
@@ -39,7 +42,7 @@ def group_of(mesh: DeviceMesh) -> Group:
     """The open group of a mesh's ranks, which is made if there is none. All of them must call."""
     if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
         raise ValueError(f"pass a mesh of one dimension, such as mesh['tp'], not {mesh!r}")
-    if mesh not in GROUPS or not _serves(GROUPS[mesh], mesh):
+    if mesh not in GROUPS or not _is_open(GROUPS[mesh]):
         groups = (found for found in gc.get_objects() if type(found) is Group)
         group = next((group for group in groups if _serves(group, mesh)), None)
         GROUPS[mesh] = group = group or init(
@@ -49,12 +52,15 @@ def group_of(mesh: DeviceMesh) -> Group:
     return GROUPS[mesh]
 
 
-def _serves(group: Group, mesh: DeviceMesh) -> bool:
+def _is_open(group: Group) -> bool:
     try:
-        group.runtime  # noqa: B018
-    except RuntimeError:  # it is closed
+        return group.runtime is not None
+    except RuntimeError:
         return False
-    if not fits(group, mesh):
+
+
+def _serves(group: Group, mesh: DeviceMesh) -> bool:
+    if not _is_open(group) or not fits(group, mesh):
         return False
     if "mesh" in vars(group):
         return bool(group.mesh.mesh.tolist() == mesh.mesh.tolist())
@@ -64,6 +70,32 @@ def _serves(group: Group, mesh: DeviceMesh) -> bool:
 def fits(group: Group, mesh: DeviceMesh) -> bool:
     own = group.size, group.rank, group.device.type
     return own == (mesh.size(), mesh.get_local_rank(), mesh.device_type)
+
+
+def counted(x: Any, mesh: DeviceMesh, placement: Placement | None) -> Any:
+    """Makes a DTensor of this rank's tokens, whose whole length the ranks tell each other."""
+    if type(x) is not torch.Tensor or type(placement) is not Shard or _group_in_use(mesh) is None:
+        return x
+    dim = placement.dim % x.dim()
+    return as_dtensor(x, mesh, Shard(dim), sum(functional.split_sizes(x, GROUPS[mesh], dim)))
+
+
+def gathered_lazily(x: Any, block: nn.Module, compute: Callable[[], torch.Tensor]) -> Any:
+    """Leaves the gather of a block's input to its column layers, if all its Linears are ours."""
+    if not isinstance(x, DTensor) or (group := _group_in_use(x.device_mesh)) is None:
+        return compute()
+    placement = x.placements[0]
+    linears = [module for module in block.children() if isinstance(module, nn.Linear)]
+    has_tokens = type(placement) is Shard and 0 <= placement.dim < x.dim() - 1
+    if not (has_tokens and linears and all(map(layout_of, linears))):
+        return compute()
+    dim = placement.dim  # type: ignore[attr-defined]
+    return gathered(x.to_local(), dim, group.split(x.shape[dim]), block, compute)
+
+
+def _group_in_use(mesh: DeviceMesh) -> Group | None:
+    group = None if torch.compiler.is_compiling() else GROUPS.get(mesh)
+    return group if group is not None and _is_open(group) else None
 
 
 def take_over(module: nn.Module, group: Group, name: str = "") -> bool:

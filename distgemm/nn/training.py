@@ -150,7 +150,11 @@ def on_registration(parent: nn.Module, name: str, model: nn.Module | None) -> No
     if (layout := first_layout(model)) is None:
         return
     _leave_out_peers(parent, layout)
-    vars(parent)["_build_params_for_reducer"] = _StandIns(parent, model).for_reducer
+    stand_ins = _StandIns(parent, model)
+    vars(parent).update(
+        _build_params_for_reducer=stand_ins.for_reducer,
+        _build_debug_param_to_name_mapping=lambda _: dict(enumerate(stand_ins.names)),
+    )
 
 
 def _leave_out_peers(wrapper: DistributedDataParallel, layout: Layout) -> None:
@@ -174,12 +178,14 @@ class _StandIns:
         self._wrapper = weakref.ref(wrapper)
         self._leaves: dict[Any, nn.Parameter] = {}
         self._handed: set[Any] = set()
+        self.names: list[str] = []
         for key, parameter in model.named_parameters():
             if key not in wrapper.parameters_to_ignore:
                 wrapper.parameters_to_ignore.add(key)
                 part = local(parameter.detach())
                 dist.broadcast(part, group=wrapper.process_group, group_src=0)
                 if parameter.requires_grad:
+                    self.names.append(key)
                     self._leaves[parameter] = nn.Parameter(part)
                     parameter.register_post_accumulate_grad_hook(self._after_accumulation)  # type: ignore[no-untyped-call]
 

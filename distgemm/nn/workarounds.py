@@ -1,9 +1,11 @@
 """Mends what torch 2.11 to 2.13 and accelerate get wrong, or refuse, for a sharded model.
 
-Each of these changes only a call that would otherwise raise or give a wrong result.
+None of these changes the result of a call that was right without it.
 """
 
 import contextlib
+import copy
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -13,13 +15,13 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from torch.distributed.checkpoint.metadata import TensorProperties as Properties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.tensor import DTensor, _random
+from torch.distributed.tensor import DTensor, Replicate, _random, parallel
 from torch.distributed.tensor.parallel import ddp
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import optimizer
 
-from . import graph, training
+from . import graph, styles, training
 from .parameters import pieces_of
 
 _UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
@@ -31,6 +33,7 @@ def install() -> None:
     register_module_module_registration_hook(training.on_registration)
     DTensor._op_dispatcher._custom_op_handlers[_UNSCALE] = _unscale
     _show_graphs_to_hooks()
+    _count_tokens_in_styles()
     _keep_parameters_in_ddp()
     _save_packed_weights_in_pieces()
     if not torch.accelerator.is_available() and _random._rng_tracker is None:
@@ -56,6 +59,33 @@ def _show_graphs_to_hooks() -> None:
             return run(outputs, *arguments, **keywords)
 
     torch.autograd._engine_run_backward = run_backward  # type: ignore[attr-defined,assignment]
+
+
+def _count_tokens_in_styles() -> None:
+    """torch's styles take every rank to have as many tokens as this one, and overlap nothing."""
+    sequence: Any = parallel.SequenceParallel
+    preparing: Any = parallel.PrepareModuleInput
+    prepare_norm, prepare_input = sequence._prepare_input_fn, preparing._prepare_input_arg
+    apply = preparing._apply
+
+    def for_norm(placements: Any, module: Any, inputs: Any, mesh: Any) -> Any:
+        x = styles.counted(inputs[0], mesh, placements[0])
+        return prepare_norm(placements, module, (x, *inputs[1:]), mesh)
+
+    def for_block(style: Any, x: Any, mesh: Any, layout: Any, desired: Any) -> Any:
+        x = styles.counted(x, mesh, layout)
+        if layout is None or desired != Replicate() or torch.compiler.is_compiling():
+            return prepare_input(style, x, mesh, layout, desired)
+        usual = functools.partial(prepare_input, style, x, mesh, layout, desired)
+        return styles.gathered_lazily(x, style.block, usual)
+
+    def apply_to_block(style: Any, block: torch.nn.Module, mesh: Any) -> Any:
+        style = copy.copy(style)
+        style.block = block
+        return apply(style, block, mesh)
+
+    sequence._prepare_input_fn = staticmethod(for_norm)
+    preparing._prepare_input_arg, preparing._apply = for_block, apply_to_block
 
 
 def _keep_parameters_in_ddp() -> None:

@@ -366,7 +366,7 @@ def styles(group, numbers):
             tokens = torch.arange(2 * length, device=group.device).view(2, -1) % 11
             with spy("all_gather_gemm") as gathers, spy("gemm_reduce_scatter") as scatters:
                 results = model(tokens), plain(tokens)
-            assert (gathers.call_count, scatters.call_count) == (1 if prepares else 2, 1)
+            assert (gathers.call_count, scatters.call_count) == (2, 1)
             close(*results)
             for result in results:
                 result.square().sum().backward()

@@ -38,7 +38,47 @@ SIZES = {
     1: "n_group topk_group first_k_dense_replace pad_token_id bos_token_id eos_token_id",
     0: "num_kv_shared_layers",
 }
-SPECIAL = {}
+EXPERTS = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
+HYBRID = {"num_experts_per_token": 2, "num_expert_group": 1}
+# What a config leaves unset or derives from its usual sizes.
+SPECIAL = {
+    "bailing_hybrid": HYBRID,
+    "cohere_compass_text": {
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [2, 3, 3],
+            }
+        }
+    },
+    "deepseek_v2": EXPERTS,
+    "dory": {
+        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"],
+        "n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1,
+    },
+    "dots1": EXPERTS,
+    "dots3_note_text": {"per_layer_config": {}},
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "hunyuan_v1_dense": {"head_dim": 16},
+    "hunyuan_v1_moe": {"head_dim": 16},
+    "kimi_linear": HYBRID,
+    "kolibri1_1": {"index_layers": [3], "kv_source_layers": [0, 1, 2, 3]},
+    "laguna": {"num_attention_heads_per_layer": [4] * 4},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "ministral": {"head_dim": 16},
+    "nemotron": {"num_key_value_heads": 2},
+    "phi4_multimodal": {
+        "vision_config": {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1},
+        "audio_config": {"hidden_size": 32, "intermediate_size": 32, "num_blocks": 1}
+        | dict.fromkeys(["nemo_conv_channels", "ext_pw_out_channel"], 32)
+        | {"depthwise_separable_out_channel": 32},
+    },
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16,
+        "indexer_budget": 8, "indexer_compress_ratio": 2,
+    },
+}
 
 
 def families():
@@ -117,7 +157,7 @@ def by_transformers(group, plain, family):
 def sweep(group, numbers):
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
-    ours = {}
+    ours, divided = {}, {}
     for family in families():
         try:
             plain = tiny(family).to(group.device)
@@ -126,9 +166,13 @@ def sweep(group, numbers):
         except Exception as error:
             print(f"{family}: no tiny form: {error!r:.200}", flush=True)
             continue
-        line = ours[family] = verdict(
-            group, lambda plain=plain: dg.nn.parallelize(copy.deepcopy(plain), group), expected
+        shard = functools.partial(dg.nn.parallelize, copy.deepcopy(plain), group)
+        line = ours[family] = verdict(group, shard, expected)
+        shard = functools.partial(
+            dg.nn.parallelize, copy.deepcopy(plain), group, sequence_parallel=True
         )
+        divided[family] = verdict(group, shard, expected)
+        line += f" | sequence-parallel {divided[family]}"
         if "--theirs" in sys.argv:
             theirs = functools.partial(by_transformers, group, plain, family)
             line += f" | theirs {verdict(group, theirs, expected):.100}"
@@ -140,7 +184,8 @@ def sweep(group, numbers):
 
     right = sum(outcome == "right" for outcome in ours.values())
     print(f"{len(families())} have a plan, {len(ours)} a tiny form, and {right} are right")
-    assert not {family: outcome for family, outcome in ours.items() if outcome.startswith("wrong")}
+    print(f"{list(divided.values()).count('right')} are right with sequence parallelism")
+    assert not [pair for pair in (*ours.items(), *divided.items()) if pair[1].startswith("wrong")]
     assert len(ours) >= 0.9 * len(families())
     assert right >= 0.9 * len(ours)
 

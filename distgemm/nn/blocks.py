@@ -1,0 +1,78 @@
+"""Forward passes for the parts of a transformers model that are more than one Linear."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from .. import functional
+from .forward import Layout, can_share_input, is_hooked, layout_of, marked, multiply
+from .graph import Kind
+
+_GATED = {"swiglu": F.silu}  # the activations that a GEMM applies to its gate
+
+
+def fuse_gated_mlps(model: nn.Module) -> None:
+    """Gate and up become one GEMM with the activation, in each MLP that computes just that."""
+    for mlp in model.modules():
+        if set(mlp._modules) != {"gate_proj", "up_proj", "down_proj", "act_fn"}:
+            continue
+        layouts = [layout_of(mlp.get_submodule(name)) for name in ("gate_proj", "up_proj")]
+        is_simple = all(layout and layout.is_column and layout.is_simple for layout in layouts)
+        if is_simple and "forward" not in vars(mlp) and (activation := _activation_of(mlp)):
+            vars(mlp).update(_activation=activation, forward=MethodType(_gated_mlp, mlp))
+
+
+def _activation_of(mlp: Any) -> str | None:
+    """Runs the MLP's own code on numbers, since some also clamp, scale or drop."""
+    if is_hooked(mlp.act_fn) or list(mlp.act_fn.parameters()) or mlp._parameters:
+        return None
+    x = torch.linspace(-300, 300, 6000, device="cpu")[None, None]
+    twin = object.__new__(type(mlp))
+    layers = {"gate_proj": torch.clone, "up_proj": torch.neg, "down_proj": torch.fliplr}
+    vars(twin).update(vars(mlp), training=True, **layers)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            result = twin.forward(x)
+    except Exception:  # it needs more than this, so it is another kind of MLP
+        return None
+    matches = (name for name, gate in _GATED.items() if torch.equal(result, gate(x) * -x))
+    return next(matches, None) if isinstance(result, torch.Tensor) else None
+
+
+def _gated_mlp(mlp: Any, *arguments: Any, **keywords: Any) -> Any:
+    gate, up, down, activation = map(
+        mlp._modules.get, ("gate_proj", "up_proj", "down_proj", "act_fn")
+    )
+    is_plain = can_share_input(gate) and can_share_input(up) and not is_hooked(activation)
+    if not is_plain or keywords or len(arguments) != 1:
+        return type(mlp).forward(mlp, *arguments, **keywords)
+    return down(multiply([gate, up], arguments[0], None, activation=mlp._activation))
+
+
+def _shared(x: Any, layout: Layout) -> Any:
+    """For a tensor that every rank holds, and goes on to apply to its own shard."""
+    if not (isinstance(x, torch.Tensor) and x.requires_grad):
+        return x
+    return marked(functional.sum_gradient(x, layout.group), layout, Kind.PART, Kind.WHOLE, x)
+
+
+def experts(module: Any, *arguments: Any, **keywords: Any) -> Any:
+    """Each rank runs its slice of every expert, and the results are summed."""
+    layout = module._layout
+    keywords = {key: _shared(value, layout) for key, value in keywords.items()}
+    part = type(module).forward(module, *(_shared(x, layout) for x in arguments), **keywords)
+    return marked(functional.all_reduce(part, layout.group), layout, Kind.WHOLE, Kind.PART, part)
+
+
+def latent_projection(module: Any, x: torch.Tensor) -> Any:
+    """In latent attention, the last features of this projection are a key that all heads share."""
+    result = type(module).forward(module, x)
+    if not result.requires_grad:
+        return result
+    latent, key = result.tensor_split([result.shape[-1] - module._key_features], -1)
+    joined = torch.cat([latent, _shared(key, module._layout)], -1)
+    # The latent features go on as a whole, and the key as a part, and both gradients are right.
+    return marked(joined, module._layout, Kind.PART, Kind.WHOLE, result)

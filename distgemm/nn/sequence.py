@@ -1,0 +1,312 @@
+"""Sequence parallelism for a transformers language model.
+
+From the first layer to the last norm a rank holds only its tokens. Each block of a layer, such as
+its attention, sees lazy tensors of every token, and so runs its own code unchanged.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from .. import functional
+from ..runtime.group import Group
+from .forward import Layout, gather_features, gathered, is_hooked, layout_of, linear, multiply, row
+from .graph import Kind, mark
+from .lazy import Lazy, whole
+from .parameters import OnGroup
+from .replicas import declare
+
+DIM = 1  # of `[batch, sequence, hidden]`
+
+
+class Stack(NamedTuple):
+    """The modules of a model at which the tokens are divided or joined."""
+
+    base: nn.Module
+    layers: nn.ModuleList
+    blocks: list[nn.Module]
+    last_norm: nn.Module
+
+
+def stack_of(model: Any) -> Stack:
+    base = getattr(model, "base_model", None)
+    children = dict(base.named_children()) if isinstance(base, nn.Module) else {}
+    later = list(children)[list(children).index("layers") + 1 :] if "layers" in children else []
+    norms = [children[name] for name in later if _is_norm(children[name])]
+    if base is None or not norms or not isinstance(layers := children["layers"], nn.ModuleList):
+        raise ValueError(
+            "sequence_parallel needs a transformers model with a list of `layers` and a last norm; "
+            "for another model use dg.nn.ColwiseParallel and dg.nn.RowwiseParallel"
+        )
+    return Stack(base, layers, [block for layer in layers for block in _blocks(layer)], norms[0])
+
+
+def _is_norm(module: nn.Module) -> bool:
+    return type(module).__name__.endswith("Norm")
+
+
+def _blocks(layer: nn.Module) -> Iterator[nn.Module]:
+    for child in layer.children():
+        if isinstance(child, nn.ModuleList):
+            yield from _blocks(child)
+        elif not _is_norm(child) and not isinstance(child, nn.Dropout | nn.Identity):
+            yield child
+
+
+def split_arguments(arguments: Any, keywords: Any) -> tuple[Any, Any]:
+    """A module's hidden states, and a function that gives its arguments with others instead."""
+    if arguments:
+        return arguments[0], lambda x: ((x, *arguments[1:]), keywords)
+    return keywords["hidden_states"], lambda x: (arguments, keywords | {"hidden_states": x})
+
+
+def install(model: Any, group: Group) -> None:
+    stack = stack_of(model)
+    if "_sequence" in vars(stack.base):
+        return
+    state = vars(stack.base)["_sequence"] = _Sequence(group)
+    stack.layers[0].register_forward_pre_hook(state.divide, with_kwargs=True)
+    stack.last_norm.register_forward_hook(state.join)
+    stack.base.register_forward_hook(state.after_base, always_call=True)
+    for block in stack.blocks:
+        vars(block).update(_sequence=state, _forward=block.forward)
+        block.forward = MethodType(_block, block)
+    inside = {module for block in stack.blocks for module in block.modules()}
+    for module in [*stack.layers.modules(), stack.last_norm]:
+        if module not in inside:
+            declare(module, recurse=False)
+            if type(module) is nn.Dropout:
+                vars(module).update(_sequence=state, forward=MethodType(_dropout, module))
+    head = model.get_output_embeddings()
+    if head is not None and (layout := layout_of(head)) and layout.is_column:
+        model.register_forward_pre_hook(state.before_model, with_kwargs=True)
+        model.register_forward_hook(state.after_model, always_call=True)
+        vars(head).update(_sequence=state, forward=MethodType(_head, head))
+        if getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss":
+            model.loss_function = _loss
+
+
+class _Sequence(OnGroup):
+    """What a forward pass is doing. A recomputed layer finds these as they are between passes."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.is_decoding = self.has_head = self.has_labels = False
+
+    def before_model(self, _: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
+        self.has_head, self.has_labels = True, keywords.get("labels") is not None
+
+    def after_model(self, *_: object) -> None:
+        self.has_head = self.has_labels = False
+
+    def divide(self, layer: nn.Module, arguments: Any, keywords: Any) -> Any:
+        x, replaced = split_arguments(arguments, keywords)
+        if x.shape[DIM] == 1 and not (torch.is_grad_enabled() or layer.training):
+            self.is_decoding = True
+            return None
+        return replaced(self.shard(x))
+
+    def shard(self, x: torch.Tensor) -> Any:
+        part = functional.shard(x, self.group, DIM).clone(memory_format=torch.contiguous_format)
+        return mark(part, Kind.PART, Kind.WHOLE, x)
+
+    def gather(self, part: torch.Tensor, sizes: Sequence[int]) -> Any:
+        joined = functional.all_gather(part, self.group, DIM, sizes=sizes)
+        return mark(joined, Kind.WHOLE, Kind.PART, part, name="a sequence-parallel gather")
+
+    def gathered(self, part: torch.Tensor, block: nn.Module) -> Any:
+        if torch.compiler.is_compiling():
+            return self.gather(part, [part.shape[DIM]] * self.group.size)
+        sizes = functional.split_sizes(part, self.group, DIM)
+        return gathered(part, DIM, sizes, block, lambda: self.gather(part, sizes))
+
+    def join(self, norm: nn.Module, _: object, part: torch.Tensor) -> Any:
+        return part if self.is_decoding else self.gathered(part, norm)
+
+    def after_base(self, _base: nn.Module, _arguments: object, output: Any) -> Any:
+        was_decoding, self.is_decoding = self.is_decoding, False
+        if was_decoding or output is None:
+            return None
+        last = output[0]
+
+        def usual(value: Any) -> Any:
+            if value is last:
+                return last if self.has_head else whole(last)
+            if isinstance(value, tuple) and any(entry is last for entry in value):
+                return tuple(self._hidden_state(entry, last) for entry in value)
+            return value
+
+        if isinstance(output, tuple):
+            return tuple(map(usual, output))
+        for key, value in list(output.items()):
+            output[key] = usual(value)
+        return output
+
+    def _hidden_state(self, x: Any, last: torch.Tensor) -> Any:
+        if x is last or x is None:
+            return whole(x)
+        sizes = self.group.runtime.from_every_rank("output_hidden_states", x.shape[DIM])
+        return self.gather(x, sizes) if sum(sizes) == last.shape[DIM] else x
+
+    @contextlib.contextmanager
+    def own_randomness(self) -> Iterator[None]:
+        """Gives each rank other random numbers, and leaves their shared stream in step."""
+        device = self.group.device
+        generator = torch.default_generator
+        seed = int(torch.randint(1 << 31, (), device="cpu")) * self.group.size + self.group.rank
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index]
+        shared = generator.get_state()
+        generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            generator.set_state(shared)
+
+
+class _Unreduced(Lazy):
+    """A row layer's result, which `scatter` reduces to this rank's tokens alone."""
+
+    scatter: Any
+
+    def _deferred(self, function: Any, arguments: Any, keywords: Any) -> Any:
+        if function is F.dropout and not (keywords["training"] and keywords["p"]):
+            return self
+        return super()._deferred(function, arguments, keywords)
+
+
+def _block(block: Any, *arguments: Any, **keywords: Any) -> Any:
+    state: _Sequence = block._sequence
+    if state.is_decoding:
+        return block._forward(*arguments, **keywords)
+    part, replaced = split_arguments(arguments, keywords)
+    x = state.gathered(part, block)
+    arguments, keywords = replaced(x)
+    if torch.compiler.is_compiling():
+        output = block._forward(*arguments, **keywords)
+    else:
+        with _deferring(block, x, state):
+            output = block._forward(*arguments, **keywords)
+    result = output[0] if isinstance(output, tuple) else output
+    if isinstance(result, _Unreduced) and result._value is None:
+        result = result.scatter()
+    else:
+        result = state.shard(whole(result))
+    return (result, *map(whole, output[1:])) if isinstance(output, tuple) else result
+
+
+@contextlib.contextmanager
+def _deferring(block: nn.Module, tokens: Any, state: _Sequence) -> Iterator[None]:
+    """Within this, the block's row layers return lazy results, and its heads drop on their own."""
+    rows = {
+        child: child.forward
+        for child in block.children()
+        if (layout := layout_of(child)) and not layout.is_column and not is_hooked(child)
+        if getattr(child.forward, "__func__", None) is linear
+    }
+
+    def defer(module: Any, input: torch.Tensor) -> Any:
+        randomness.close()
+        if input.shape[:-1] != tokens.shape[:-1]:
+            return linear(module, input)
+        layout, kind = dataclasses.replace(module._layout, sequence_dim=DIM), input.device.type
+        layout.is_checked = True
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else input.dtype
+        return _Unreduced.of(
+            (*input.shape[:-1], module.out_features),
+            input.new_empty((), dtype=dtype),
+            lambda: linear(module, input),
+            scatter=lambda: row(module, input, tokens.sizes, layout),
+        )
+
+    with contextlib.ExitStack() as randomness:
+        if block.training and _drops_shards(block, rows):
+            randomness.enter_context(state.own_randomness())
+        for module in rows:
+            vars(module)["forward"] = MethodType(defer, module)
+        try:
+            yield
+        finally:
+            for module, forward in rows.items():
+                vars(module)["forward"] = forward
+
+
+def _drops_shards(block: nn.Module, rows: dict[nn.Module, Any]) -> bool:
+    """Whether it has dropout, and all that comes before its row layer is divided."""
+    rates = [value for name, value in vars(block).items() if "drop" in name]
+    rates += [child.p for child in block.children() if isinstance(child, nn.Dropout)]
+    layouts = [layout_of(module) for module in rows]
+    return (
+        any(isinstance(rate, float) and rate > 0 for rate in rates)
+        and any(layout and not layout.whole_features for layout in layouts)
+        # An adapter drops from the whole input, and so needs one mask on every rank.
+        and not any("lora_dropout" in child._modules for child in block.children())
+    )
+
+
+def _dropout(module: Any, input: torch.Tensor) -> torch.Tensor:
+    is_active = module.training and module.p > 0 and not torch.compiler.is_compiling()
+    with module._sequence.own_randomness() if is_active else contextlib.nullcontext():
+        return nn.Dropout.forward(module, input)
+
+
+class _Logits(Lazy):
+    """The logits of every token, of which this rank has the `part` for its vocabulary."""
+
+    part: torch.Tensor
+    head: Layout
+
+    @classmethod
+    def around(cls, part: torch.Tensor, width: int, head: Layout) -> "_Logits":
+        def compute() -> torch.Tensor:
+            return gather_features(part, width, head)
+
+        return cls.of((*part.shape[:-1], width), part, compute, part=part, head=head)
+
+    def _deferred(self, function: Any, arguments: Any, keywords: Any) -> Any:
+        """Scaling and capping work on each logit alone."""
+        is_scalar = not keywords and all(type(value) in (int, float) for value in arguments)
+        if is_scalar and getattr(function, "__name__", "") in ("mul", "div", "tanh", "float"):
+            return self.around(function(self.part, *arguments), self.shape[-1], self.head)
+        return super()._deferred(function, arguments, keywords)
+
+
+def _head(head: Any, input: torch.Tensor) -> Any:
+    layout = head._layout
+    has_words = layout.group.split(head.out_features)[-1] > 0
+    if not head._sequence.has_labels or not has_words or torch.compiler.is_compiling():
+        return linear(head, input)
+    return _Logits.around(multiply([head], input, None)[0], head.out_features, layout)
+
+
+def _loss(logits: Any, labels: Any, vocab_size: int, **options: Any) -> torch.Tensor:
+    """transformers' loss of a causal model. Only two numbers for each token leave a rank."""
+    if not isinstance(logits, _Logits):
+        from transformers.loss.loss_utils import ForCausalLMLoss
+
+        usual: torch.Tensor = ForCausalLMLoss(logits, labels, vocab_size, **options)
+        return usual
+    ignored, targets = options.get("ignore_index", -100), options.get("shift_labels")
+    if targets is None:
+        targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
+    group, part = logits.head.group, logits.part.float().flatten(0, -2)
+    targets = targets.flatten().to(part.device)
+    counts, width = targets != ignored, logits.shape[-1]
+    is_word = (targets >= 0) & (targets < width)
+    torch._assert_async((is_word | ~counts).all(), "a label is outside the vocabulary")
+
+    own = targets - sum(group.split(width)[: group.rank])
+    inside = own.clamp(0, part.shape[-1] - 1)
+    chosen = part.gather(1, inside[:, None])[:, 0].where(own == inside, 0)
+    terms = torch.stack([part.logsumexp(-1), chosen])[None]
+    joined = functional.all_gather(terms, group, 0, sizes=[1] * group.size)
+    totals, chosen = mark(joined, Kind.WHOLE, Kind.PART, terms).unbind(1)
+    total: torch.Tensor = (totals.logsumexp(0) - chosen.sum(0)).where(counts, 0).sum()
+    items = options.get("num_items_in_batch")
+    return total / torch.as_tensor(counts.sum() if items is None else items, device=total.device)

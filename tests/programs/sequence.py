@@ -1,0 +1,173 @@
+"""Checks `parallelize(sequence_parallel=True)` against the unsharded model, on 2, 3 or 4 ranks."""
+
+import copy
+from unittest import mock
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+import distgemm as dg
+from distgemm import functional
+from tests.programs.models import small
+from tests.programs.operations import main
+from tests.programs.transformer import assert_same_gradients, close, counting, equal, spy
+
+FAMILIES = ["llama", "qwen3", "gemma2", "mistral", "phi3"]
+
+
+def pair(family, group, **changes):
+    plain = small(family, **changes).to(group.device)
+    return plain, dg.nn.parallelize(copy.deepcopy(plain), group, sequence_parallel=True)
+
+
+def batch(length, group):
+    return counting(length, group.device)[0].T.contiguous()
+
+
+def assert_same_step(model, plain, tokens):
+    """The targets are given as they are, so that a single token has a loss too."""
+    options = {"labels": tokens, "shift_labels": (tokens + 3).where(tokens != 5, -100)}
+    results = [each(tokens, **options, use_cache=False) for each in (model, plain)]
+    for each, result in zip((model, plain), results, strict=True):
+        each.zero_grad()
+        result.loss.backward()
+    close(results[0].loss, results[1].loss)
+    close(results[0].logits.detach(), results[1].logits)
+    assert_same_gradients(model, plain)
+
+
+def families(group, numbers):
+    for family in FAMILIES:
+        plain, model = pair(family, group)
+        for length in 1, 7, 64:
+            tokens = batch(length, group)
+            assert_same_step(model.train(), plain.train(), tokens)
+            options = {"max_new_tokens": 3, "do_sample": False}
+            equal(*(each.eval().generate(tokens, **options) for each in (model, plain)))
+
+
+def operations(group, numbers):
+    """Each of the four blocks gathers once and scatters once, and the head gathers."""
+    _, model = pair("llama", group)
+    tokens = batch(7, group)
+    with (
+        spy("all_gather_gemm") as gathers,
+        spy("gemm_reduce_scatter") as scatters,
+        spy("gemm_all_reduce") as reductions,
+        spy("all_gather") as copies,
+    ):
+        result = model(tokens, labels=tokens)
+        assert [len(call.args[1]) for call in gathers.call_args_list] == [3, 2, 3, 2, 1]
+        assert gathers.call_args_list[1].kwargs["activation"] == "swiglu"
+        assert (scatters.call_count, reductions.call_count) == (4, 0)
+        assert [call.args[0].shape for call in copies.call_args_list] == [(1, 2, tokens.numel())]
+        assert result.logits.shape == (2, 7, 64)
+        with torch.no_grad():
+            model.eval()(tokens[:, :1])
+        assert (scatters.call_count, reductions.call_count) == (4, 4)
+
+
+def usual_outputs(group, numbers):
+    plain, model = pair("gemma2", group)
+    tokens = batch(7, group)
+    results = [each(tokens, output_hidden_states=True) for each in (model, plain)]
+    assert {type(x) for x in (results[0].logits, *results[0].hidden_states)} == {torch.Tensor}
+    close(results[0].hidden_states, results[1].hidden_states)
+    close(model.model(tokens).last_hidden_state, plain.model(tokens).last_hidden_state)
+    close(*(each(tokens, logits_to_keep=2).logits for each in (model, plain)))
+    for each in model, plain:  # a loss that uses the logits too
+        result = each(tokens, labels=tokens, num_items_in_batch=9)
+        (result.loss + result.logits.square().mean()).backward()
+    assert_same_gradients(model, plain)
+    if group.device.type == "cpu":  # on a GPU it is an assertion that ends the process
+        with pytest.raises(RuntimeError, match="outside the vocabulary"):
+            model(tokens, labels=tokens + 64)
+    with pytest.raises(ValueError, match="needs a transformers model"):
+        dg.nn.parallelize(
+            nn.Sequential(nn.Linear(4, 4)), group, {"0": "colwise"}, sequence_parallel=True
+        )
+
+
+def ways_to_run(group, numbers):
+    for reentrant in False, True:
+        plain, model = pair("qwen3", group)
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        assert_same_step(copy.deepcopy(model), plain, batch(7, group))
+
+    config = peft.LoraConfig(target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+    plain = peft.get_peft_model(small("llama"), config).to(group.device)
+    model = dg.nn.parallelize(copy.deepcopy(plain), group, sequence_parallel=True)
+    assert_same_step(model, plain, batch(7, group))
+
+
+def compiled(group, numbers):
+    plain, model = pair("llama", group, num_hidden_layers=1)
+    model.model.layers[0].compile(fullgraph=True, backend="aot_eager")
+    assert_same_step(model, plain, batch(2 * group.size, group))
+
+
+def dropout(group, numbers):
+    def masks(family, **changes):
+        """For each dropout of a forward pass, whether the ranks' masks agree."""
+        _, model = pair(family, group, num_hidden_layers=1, attention_dropout=0.5, **changes)
+        tokens, drop, agreements, grads = (
+            batch(2 * group.size, group),
+            nn.functional.dropout,
+            [],
+            [],
+        )
+
+        def record(x, *arguments, **keywords):
+            mask = drop(torch.ones(x.shape, device=x.device), *arguments, **keywords)
+            every = functional.all_gather(mask[None], group)
+            agreements.append(bool((every == every[0]).all()))
+            return x * mask
+
+        with mock.patch.object(nn.functional, "dropout", record):
+            model(tokens)
+        for checkpointed in False, True:
+            if checkpointed:
+                model.gradient_checkpointing_enable()
+            torch.manual_seed(3)
+            model.zero_grad()
+            model(tokens, labels=tokens, use_cache=False).loss.backward()
+            grads.append([parameter.grad.to_local() for parameter in model.parameters()])
+        close(*grads)
+        states = group.runtime.from_every_rank("a test", float(torch.rand((), device=group.device)))
+        assert len(set(states)) == 1
+        return agreements
+
+    assert masks("llama") == [False]
+    # Every rank runs all of Phi-3's heads, and then drops from its own tokens.
+    assert masks("phi3", resid_pdrop=0.5) == [True, False, False]
+
+
+def saved_bytes(model, tokens):
+    saved = {}
+
+    def count(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        result = model(tokens, labels=tokens, use_cache=False)
+    assert result.loss.isfinite()
+    for weight in model.parameters():
+        saved.pop(getattr(weight, "_local_tensor", weight).untyped_storage().data_ptr(), None)
+    return sum(saved.values())
+
+
+def memory(group, numbers):
+    sizes = {"hidden_size": 256, "intermediate_size": 896, "vocab_size": 512, "head_dim": 16}
+    plain, model = pair("llama", group, **sizes, num_attention_heads=16, num_key_value_heads=4)
+    share = saved_bytes(model, batch(32, group)) / saved_bytes(plain, batch(32, group))
+    print(f"a rank saves {share:.3f} of one process's activations")
+    assert share <= 1.2 / group.size
+
+
+CASES = [families, operations, usual_outputs, ways_to_run, compiled, dropout]
+
+if __name__ == "__main__":
+    main([*CASES, memory])
