@@ -9,8 +9,9 @@ import statistics
 import torch
 
 import distgemm as dg
-from distgemm.cuda.driver import Kernel, Launch, load_module
+from distgemm.cuda.driver import Kernel, load_module
 from distgemm.cuda.jit import Recipe, compile_recipe
+from distgemm.cuda.launch import Launch
 
 SIDE, HELD_SMS, CALLS, ROUNDS = 4096, 16, 100, 5
 HELD_NANOSECONDS = 300_000_000  # far longer than the calls take
@@ -34,7 +35,7 @@ def main():
     a, weight = torch.randint(-1, 2, (2, SIDE, SIDE), device="cuda").bfloat16()
     expected, out = (a.float() @ weight.float().T).bfloat16(), torch.empty_like(a)
     kernel = Kernel(load_module(compile_recipe(HOG)[0]), "hog", 32, HELD_SHARED_BYTES)
-    hog = Launch(kernel, HELD_SMS, ctypes.c_uint64(HELD_NANOSECONDS), overlaps_launch=False)
+    hog = Launch((ctypes.c_uint64 * 1)(HELD_NANOSECONDS)).configure(kernel, HELD_SMS)
     sms, other = torch.cuda.get_device_properties().multi_processor_count, torch.cuda.Stream()
 
     def microseconds(limit, *, held):
@@ -43,7 +44,8 @@ def main():
             dg.gemm(a, weight.T, out=out).zero_()
             torch.cuda.synchronize()
             if held:
-                hog(other.cuda_stream)
+                with other:
+                    hog()
             start.record()
             for _ in range(CALLS):
                 dg.gemm(a, weight.T, out=out)

@@ -12,7 +12,7 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
-from distgemm.runtime.planner import Setting
+from distgemm.runtime.task import Setting
 from distgemm.schedules.cost import Link
 from distgemm.tools import machine
 from distgemm.tools.bench.case import Case

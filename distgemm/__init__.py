@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from . import nn
     from .functional import (
         all_gather_gemm,
+        all_reduce,
         gemm,
         gemm_all_reduce,
         gemm_reduce_scatter,
@@ -28,6 +29,7 @@ __all__ = [
     "PeerTimeout",
     "SparseWeight",
     "all_gather_gemm",
+    "all_reduce",
     "gemm",
     "gemm_all_reduce",
     "gemm_reduce_scatter",

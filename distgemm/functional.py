@@ -1,23 +1,74 @@
 """The public operations. docs/operations.md describes the keywords that they share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 import torch
 
-from .autograd import dispatch as _dispatch
 from .autograd import experts as _experts
-from .autograd import grouped as _grouped_op
-from .autograd import replicas as _replicas
-from .autograd.handles import handle_of
+from .autograd import gradients as gradients  # registers them
+from .autograd import replicas
+from .autograd.dispatch import apply
+from .autograd.replicas import shard as shard
+from .autograd.replicas import sum_gradient as sum_gradient
 from .errors import MismatchError
-from .ops import gather as _gather
-from .ops import grouped as _grouped
-from .ops import local as _local
-from .ops import reduce as _reduce
 from .ops.experts import Inputs
-from .ops.operands import Keywords, Tensors, Weight, Weights, check_sizes
-from .runtime.group import Group
+from .ops.local import OFFSETS_RULE
+from .ops.table import LOCAL
+from .runtime.group import Group, check_group
+from .spec.activations import ACTIVATIONS
+from .spec.dtypes import DTYPES
+from .spec.sparse import SparseWeight
+from .spec.spec import NO_WEIGHT, Keywords, Tensors, Weight, Weights, check_sizes, describe
+
+_is_autocasting = torch._C._is_any_autocast_enabled
+_LISTS = (list, tuple)
+
+
+def _call(
+    operation: str,
+    a: Any,
+    b: Any,
+    group: Group | None,
+    keywords: Mapping[str, Any],
+    options: dict[str, Any],
+    others: Sequence[tuple[str, Any]] = (),
+) -> Any:
+    """Describes the call, applies it, and puts its results in the form that it returns."""
+    if type(group) is not Group and operation not in LOCAL:
+        check_group(group)
+    if _is_autocasting() and b is not NO_WEIGHT and keywords.get("out") is None:  # as in torch
+        first = b[0] if isinstance(b, _LISTS) and b else b
+        a, b = autocast(a, first.dtype if isinstance(first, SparseWeight) else None), autocast(b)
+    try:
+        spec, tensors = describe(operation, a, b, keywords, options, others)
+    except (TypeError, ValueError) as error:
+        if group is None or operation in LOCAL or torch.compiler.is_compiling():
+            raise
+        group.runtime.reject(error)
+    results = apply(spec, tensors, group)
+    if len(results) == 1 and not isinstance(b, _LISTS):
+        return results[0]
+    if spec.eps is not None:
+        return results[1], results[0]
+    count = len(results) - spec.return_gathered * (2 if ",a_scale" in spec.roles else 1)
+    result: Any = [*results[:count]] if isinstance(b, _LISTS) else results[0]
+    if ACTIVATIONS[spec.activation].gated:
+        result = tuple(result) if spec.return_preactivations else result[0]
+    if not spec.return_gathered:
+        return result
+    return results[count] if count + 1 == len(results) else tuple(results[count:]), result
+
+
+def autocast(operand: Any, dtype: torch.dtype | None = None) -> Any:
+    """To `dtype`, or else to autocast's own. FP8 and sparse operands stay as they are."""
+    if isinstance(operand, _LISTS):
+        return [autocast(entry, dtype) for entry in operand]
+    if isinstance(operand, torch.Tensor) and operand.dtype in DTYPES.values():
+        kind = operand.device.type
+        if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
+            return operand.to(dtype or torch.get_autocast_dtype(kind))
+    return operand
 
 
 def gemm(
@@ -29,18 +80,42 @@ def gemm(
 ) -> Any:
     """`activation(alpha * a @ b + beta * c + bias)` on one device.
 
-    `a` is `[..., K]` and `b` is `[K, N]`, in any layout: for a Linear, pass `weight.T`. A batched
-    `b` broadcasts as in `torch.matmul`. A list of `b` gives a list of results, except that
+    `a` is `[..., K]` and `b` is `[K, N]`, in any layout: for a Linear, pass `weight.T`. Batches
+    and vectors behave as in `torch.matmul`. A list of `b` gives a list of results, except that
     `activation="swiglu"` turns `b=[gate, up]` into `silu(a @ gate) * (a @ up)`. With
     `return_preactivations` that returns `(result, a @ gate, a @ up)`.
 
     Keywords: `bias`, `c`, `alpha`, `beta`, `activation`, `out`, `out_dtype`, `amax`, and for FP8
     operands `a_scale` and `b_scale`. `b` may come from `sparsify`.
     """
-    if _dispatch.is_needed(a, b, keywords):
-        options = {"return_preactivations": return_preactivations}
-        return _dispatch.run("gemm", a, b, None, keywords, options)
-    return _local.gemm(a, b, return_preactivations=return_preactivations, **keywords)
+    options = {"return_preactivations": True} if return_preactivations else {}
+    first = b[0] if isinstance(b, _LISTS) and b else b
+    if isinstance(first, torch.Tensor) and first.dim() != 2 and isinstance(a, torch.Tensor):
+        if first.dim() == 1 or (first.dim() > 2 and a.dim() == 1):
+            return _of_vectors(a, b, -1 if first.dim() == 1 else -2, dict(keywords), options)
+    return _call("gemm", a, b, None, keywords, options)
+
+
+def _of_vectors(
+    a: torch.Tensor, b: Any, missing: int, keywords: dict[str, Any], options: dict[str, Any]
+) -> Any:
+    """A vector is a matrix of one column or row, and the results lack that dimension."""
+
+    def each(function: Any, value: Any) -> Any:
+        if isinstance(value, _LISTS):
+            return type(value)([each(function, entry) for entry in value])
+        return function(value) if isinstance(value, torch.Tensor) else value
+
+    def widened(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.unsqueeze(max(missing, -1 - tensor.dim()))
+
+    if missing == -1 and keywords.get("bias") is not None:
+        raise ValueError("a vector b gives a result with no columns for a bias; pass it as c")
+    a, b = (a, each(widened, b)) if missing == -1 else (a[None], b)
+    out, names = keywords.get("out"), ("c", "out", "a_scale" if missing == -2 else "b_scale")
+    keywords |= {name: each(widened, keywords[name]) for name in names if name in keywords}
+    results = _call("gemm", a, b, None, keywords, options)
+    return each(lambda result: result.squeeze(missing), results) if out is None else out
 
 
 def grouped_gemm(
@@ -57,11 +132,11 @@ def grouped_gemm(
     `[G, M, N]`, with groups of K. `a [G, M, K]` and `b [K, N]` give `[M, N]`, with groups of
     columns. It takes `gemm`'s keywords, except `bias` and `c`.
     """
-    if _dispatch.is_needed(a, b, keywords):
-        return _grouped_op.run(a, b, offs, return_preactivations, keywords)
-    return _grouped.grouped_gemm(
-        a, b, offs=offs, return_preactivations=return_preactivations, **keywords
-    )
+    if not (offs is None or isinstance(offs, torch.Tensor)):
+        raise TypeError(OFFSETS_RULE)
+    options = {"return_preactivations": bool(return_preactivations)}
+    others = () if offs is None else [("offs", offs)]
+    return _call("grouped_gemm", a, b, None, keywords, options, others)
 
 
 def all_gather_gemm(
@@ -83,28 +158,15 @@ def all_gather_gemm(
     uneven or empty; `sizes`, if given, must be every rank's extent. `return_gathered` returns
     `(gathered, result)`.
     """
-    if _dispatch.is_needed(a, b, keywords):
-        options = {
-            "dim": dim,
-            "gather": gather,
-            "schedule": schedule,
-            "sizes": sizes,
-            "return_gathered": return_gathered,
-            "return_preactivations": return_preactivations,
-        }
-        return _dispatch.run("all_gather_gemm", a, b, group, keywords, options)
-    return _gather.all_gather_gemm(
-        a,
-        b,
-        group,
-        dim,
-        gather=gather,
-        schedule=schedule,
-        sizes=sizes,
-        return_gathered=return_gathered,
-        return_preactivations=return_preactivations,
-        **keywords,
-    )
+    options = {
+        "dim": dim,
+        "gather": gather,
+        "schedule": schedule,
+        "sizes": sizes,
+        "return_gathered": bool(return_gathered),
+        "return_preactivations": bool(return_preactivations),
+    }
+    return _call("all_gather_gemm", a, b, group, keywords, options)
 
 
 def gemm_reduce_scatter(
@@ -120,24 +182,12 @@ def gemm_reduce_scatter(
 ) -> torch.Tensor:
     """This rank's part, along `dim`, of the sum over ranks of `a @ b`.
 
-    The parts are `sizes`, or else `group.split`. `reduce_dtype=torch.float32` sends the partial
-    sums unrounded. `gemm`'s keywords apply once, to this rank's part of the sum.
+    The parts are `sizes`, or else `group.split`. `reduce_dtype` is the type in which the partial
+    sums travel. `gemm`'s keywords apply once, to this rank's part of the sum.
     """
-    if _dispatch.is_needed(a, b, keywords):
-        options = {"dim": dim, "schedule": schedule, "sizes": sizes, "reduce_dtype": reduce_dtype}
-        result: torch.Tensor = _dispatch.run("gemm_reduce_scatter", a, b, group, keywords, options)
-        return result
-    return _reduce.reduce(
-        "scatter",
-        a,
-        b,
-        group,
-        dim,
-        schedule=schedule,
-        sizes=sizes,
-        reduce_dtype=reduce_dtype,
-        **keywords,
-    )
+    options = {"dim": dim, "schedule": schedule, "sizes": sizes, "reduce_dtype": reduce_dtype}
+    result: torch.Tensor = _call("gemm_reduce_scatter", a, b, group, keywords, options)
+    return result
 
 
 def gemm_all_reduce(
@@ -147,27 +197,45 @@ def gemm_all_reduce(
     *,
     schedule: str = "auto",
     reduce_dtype: torch.dtype | None = None,
+    rms_norm: torch.Tensor | None = None,
+    eps: float = 1e-6,
     **keywords: Unpack[Keywords],
-) -> torch.Tensor:
+) -> Any:
     """The sum over ranks of `a @ b`, with the same bits on every rank.
 
-    `reduce_dtype=torch.float32` sends the partial sums unrounded. `gemm`'s keywords apply once,
-    to the sum.
+    `reduce_dtype` is the type in which the partial sums travel. `gemm`'s keywords apply once, to
+    the sum. With a weight for `rms_norm` it returns `(normed, summed)`.
     """
-    if _dispatch.is_needed(a, b, keywords):
-        options = {"schedule": schedule, "reduce_dtype": reduce_dtype}
-        result: torch.Tensor = _dispatch.run("gemm_all_reduce", a, b, group, keywords, options)
-        return result
-    return _reduce.reduce(
-        "all-reduce", a, b, group, schedule=schedule, reduce_dtype=reduce_dtype, **keywords
-    )
+    options: dict[str, Any] = {"schedule": schedule, "reduce_dtype": reduce_dtype}
+    if rms_norm is None:
+        return _call("gemm_all_reduce", a, b, group, keywords, options)
+    options["eps"] = eps
+    return _call("gemm_all_reduce", a, b, group, keywords, options, [("rms_norm", rms_norm)])
+
+
+def all_reduce(
+    x: torch.Tensor,
+    group: Group,
+    *,
+    c: torch.Tensor | None = None,
+    rms_norm: torch.Tensor | None = None,
+    eps: float = 1e-6,
+    out: torch.Tensor | None = None,
+) -> Any:
+    """The sum over ranks of `x`, plus `c`, with the same bits on every rank.
+
+    With a weight for `rms_norm` it returns `(normed, summed)`. The sum counts once in the loss.
+    """
+    if c is None and rms_norm is None and out is None and isinstance(x, torch.Tensor):
+        check_group(group)
+        return replicas.all_reduce(x, group)
+    options, others = ({}, []) if rms_norm is None else ({"eps": eps}, [("rms_norm", rms_norm)])
+    return _call("all_reduce", x, NO_WEIGHT, group, {"c": c, "out": out}, options, others)
 
 
 def replicated_gemm(a: torch.Tensor, b: Weights, group: Group, **keywords: Unpack[Keywords]) -> Any:
     """`gemm` where every rank holds the same `a`, whose gradient is the sum of theirs."""
-    if _dispatch.is_needed(a, b, keywords):
-        return _dispatch.run("gemm", a, b, group, keywords, {})
-    return gemm(a, b, **keywords)
+    return _call("gemm", a, b, group, keywords, {})
 
 
 def all_gather(
@@ -182,32 +250,16 @@ def all_gather(
 
     The result counts once in the loss, or with `sums_gradient`, once for each rank.
     """
-    sizes = sizes or group.runtime.from_every_rank("all_gather", x.shape[dim])
-    whole: torch.Tensor = _replicas._all_gather(x, handle_of(group), dim % x.dim(), list(sizes))
-    return sum_gradient(whole, group) if sums_gradient else whole
-
-
-def all_reduce(x: torch.Tensor, group: Group) -> torch.Tensor:
-    """The sum over ranks of `x`, with the same bits on every rank. It counts once in the loss."""
-    return _replicas.stack_ranks(x, group).sum(0)
+    options = {"dim": dim, "sizes": sizes, "sums_gradient": sums_gradient}
+    result: torch.Tensor = _call("all_gather", x, NO_WEIGHT, group, {}, options)
+    return result
 
 
 def reduce_scatter(
     x: torch.Tensor, group: Group, dim: int = 0, *, sizes: Sequence[int] | None = None
 ) -> torch.Tensor:
     """This rank's part, along `dim`, of the sum over ranks of `x`."""
-    total = sum_gradient(all_reduce(x, group), group)
-    return total.split(list(sizes or group.split(x.shape[dim])), dim)[group.rank].clone()
-
-
-def shard(x: torch.Tensor, group: Group, dim: int = 0) -> torch.Tensor:
-    """This rank's part of an `x` that every rank holds. Every rank gets the whole gradient."""
-    return _replicas.shard_features(x.movedim(dim, -1), group).movedim(-1, dim)
-
-
-def sum_gradient(x: torch.Tensor, group: Group) -> torch.Tensor:
-    """The same `x`, for ranks that each apply it to their own part of the data."""
-    return _replicas.with_summed_gradient(x, group)
+    return replicas.reduce_scatter(x, group, dim, None if sizes is None else tuple(sizes))
 
 
 def mixture_of_experts(
@@ -224,7 +276,7 @@ def mixture_of_experts(
 
     `experts` are this rank's slices of the gate, up and down weights.
     """
-    x, *experts = _dispatch._autocast([x, *experts])
+    x, *experts = autocast([x, *experts])
     inputs = Inputs(x, indices, weights, *experts)
     if not torch.compiler.is_compiling():
         try:

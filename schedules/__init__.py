@@ -1,4 +1,4 @@
-"""Schedules turn a problem into one program for each rank. They need only the standard library."""
+"""Schedules turn a problem into one program for each rank."""
 
 import functools
 from collections.abc import Iterator
@@ -20,6 +20,12 @@ SCHEDULES: dict[Collective, dict[str, Schedule]] = {
     "scatter": {"direct": direct, "ring": ring, "sequential": sequential},
     "all-reduce": {"one-shot": one_shot, "two-shot": two_shot, "sequential": sequential},
 }
+
+
+def why_only_by_name(schedule: str, problem: Problem, element_size: int) -> str | None:
+    """Why `auto` must not take the schedule, if its module has a reason."""
+    reason = getattr(SCHEDULES[problem.collective][schedule], "why_only_by_name", None)
+    return reason(problem, element_size) if reason else None
 
 
 @functools.lru_cache(maxsize=64)

@@ -76,7 +76,7 @@ def _contains(outer: Box, inner: Box) -> bool:
     )
 
 
-def _check_cover(target: Box, boxes: Iterable[Box], who: object, what: str) -> None:
+def check_cover(target: Box, boxes: Iterable[Box], who: object, what: str) -> None:
     """Requires that the boxes cover each element of the target once, and nothing else."""
     # How often an element is covered is the sum of the signed corners above and to the left of it.
     corners: dict[tuple[int, int], int] = defaultdict(int)
@@ -249,7 +249,7 @@ def _check_regather(programs: Sequence[Program], tasks: list[Task]) -> None:
         who, chunks = f"rank {program.rank}", (own, *program.shards)
         if own.buffer.box != whole or any(chunk.layer for chunk in chunks):
             raise BrokenProgram(f"{who}: must gather into layer 0 of a buffer of {whole}")
-        _check_cover(whole, (chunk.box for chunk in chunks), who, "its shards")
+        check_cover(whole, (chunk.box for chunk in chunks), who, "its shards")
 
 
 def _check_gather(programs: Sequence[Program], tasks: list[Task]) -> None:
@@ -264,7 +264,7 @@ def _check_gather(programs: Sequence[Program], tasks: list[Task]) -> None:
             raise BrokenProgram(f"{task}: must span all of K")
         if any((c.buffer, c.layer) != (staged.buffer, staged.layer) for c in reads):
             raise BrokenProgram(f"{task}: must read the one buffer that tiles lie over")
-        _check_cover(box, (chunk.box for chunk in reads), task, "its reads")
+        check_cover(box, (chunk.box for chunk in reads), task, "its reads")
         if any(one.step > other.step for one, other in itertools.pairwise(reads)):
             raise BrokenProgram(f"{task}: must list its reads in the order of their arrival")
     _check_products(programs)
@@ -279,7 +279,7 @@ def _check_same_box(task: Task) -> None:
 def _check_products(programs: Sequence[Program]) -> None:
     for program in programs:
         boxes = (action.box for action in program.actions if isinstance(action, Product))
-        _check_cover(program.problem.whole, boxes, f"rank {program.rank}", "its products")
+        check_cover(program.problem.whole, boxes, f"rank {program.rank}", "its products")
 
 
 def _check_reduction(programs: Sequence[Program], order: list[Task]) -> None:
@@ -307,7 +307,7 @@ def _check_reduction(programs: Sequence[Program], order: list[Task]) -> None:
                 contents[chunk] = [(chunk.box, task.rank)]
     for rank, result in enumerate(results):
         boxes = (box for box, _ in result)
-        _check_cover(problem.result(rank), boxes, f"rank {rank}", "its final sums")
+        check_cover(problem.result(rank), boxes, f"rank {rank}", "its final sums")
         if problem.collective == "all-reduce":
             _check_same_bits(rank, result, results[0])
     for chunk, patches in contents.items():
@@ -328,7 +328,7 @@ def _add_layers(task: Task, contents: dict[Chunk, Patches]) -> Patches:
         layers[chunk.layer] += contents[chunk]
     sums: list[tuple[Box, tuple[Term, ...]]] = [(box, ())]
     for index, layer in enumerate(layers):
-        _check_cover(box, (patch for patch, _ in layer), task, f"its reads in layer {index}")
+        check_cover(box, (patch for patch, _ in layer), task, f"its reads in layer {index}")
         sums = [
             (common, (*terms, term))
             for region, terms in sums

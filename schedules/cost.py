@@ -29,6 +29,9 @@ class Link(NamedTuple):
 # A peer copy between H100s, as published. The latency is an assumption.
 NVLINK = Link.nominal(370e9, 5e-6)
 
+CPU_LINK = Link.nominal(1e10, 2e-5)
+NCCL_SMS = 8  # which the GEMM leaves to NCCL's kernels
+
 _FLAG_SHARE = 0.4  # of a copy's latency
 _PUSH_INTERFERENCE = 3  # times what it would take to read the pushed bytes
 _PUSH_DELAY = 2  # launches: claiming, loading and fencing a piece

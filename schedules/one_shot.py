@@ -10,6 +10,14 @@ from collections.abc import Iterator
 from . import direct
 from .program import Builder, Chunking, Problem, Program
 
+_MOST_BYTES = 64 << 20
+
+
+def why_only_by_name(problem: Problem, element_size: int) -> str | None:
+    if problem.ranks * problem.whole.area * element_size <= _MOST_BYTES:
+        return None
+    return "it would hold the whole result once for each rank, which is too much memory"
+
 
 def build(problem: Problem, chunking: Chunking) -> tuple[Program, ...]:
     builder = Builder(problem)

@@ -103,6 +103,7 @@ class Buffer(NamedTuple):
     offset: int
     box: Box
     layers: int
+    room: int = 0  # the rows from one layer to the next, if not the box's
 
     @property
     def pitch(self) -> int:
@@ -110,7 +111,7 @@ class Buffer(NamedTuple):
 
     @property
     def spacing(self) -> int:
-        return self.box.rows * self.pitch
+        return (self.room or self.box.rows) * self.pitch
 
 
 class Chunk(NamedTuple):
@@ -197,13 +198,23 @@ class Program:
     pushed: bool = False  # a fused kernel does the copies itself
 
     @property
+    def template(self) -> "Program":
+        """The program that this one was resized from, or itself."""
+        return self
+
+    def fit(self, chunk: Chunk) -> Chunk:
+        """One of the template's chunks, as this program has it."""
+        return chunk
+
+    @property
     def departures(self) -> list[Chunk]:
         return [chunk for action in self.actions for chunk in action.writes if chunk.travels]
 
     @property
     def copies(self) -> list[Chunk]:
         """Where the staged shard goes."""
-        return [c for action in self.actions if isinstance(action, Copy) for c in action.writes]
+        copies = (action for action in self.template.actions if isinstance(action, Copy))
+        return [self.fit(chunk) for copy in copies for chunk in copy.writes]
 
     @property
     def shards(self) -> tuple[Chunk, ...]:

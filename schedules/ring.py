@@ -14,6 +14,10 @@ from .program import Chunk, Chunking, Problem, Product, Program, Sum
 chunkings = direct.chunkings
 
 
+def why_only_by_name(problem: Problem, element_size: int) -> str:
+    return "each block is added in another order, so a row's bits would depend on its place"
+
+
 def build(problem: Problem, chunking: Chunking) -> tuple[Program, ...]:
     count = problem.ranks
     if count == 1:

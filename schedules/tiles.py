@@ -1,9 +1,32 @@
 """Lays a grid of tiles over a program's products. Tiles may span products and chunks."""
 
+from typing import NamedTuple
+
 from .program import Chunk, Product, Program
+
+TILE_K = 64  # of 16 bits. A stage of FP8 has as many bytes.
 
 # Tiles by row and column of the grid, with the chunks that each reads or writes.
 TileGroup = dict[tuple[int, int], list[Chunk]]
+
+
+class Grid(NamedTuple):
+    """A CTA's tile of the result, the CTAs of a cluster, and how many clusters run at once."""
+
+    tile_m: int
+    tile_n: int
+    cluster_m: int
+    cluster_n: int
+    splits: int
+    clusters: int
+
+    @property
+    def height(self) -> int:
+        return self.tile_m * self.cluster_m
+
+    @property
+    def width(self) -> int:
+        return self.tile_n * self.cluster_n
 
 
 def _touched(start: int, stop: int, tile: int) -> range:

@@ -1,6 +1,7 @@
 """Cases on small integers, whose products and sums every dtype holds exactly."""
 
 import contextlib
+import dataclasses
 import math
 import os
 from unittest import mock
@@ -102,9 +103,7 @@ def forcing(group, chunking=None, tiling=None):
     def plan(*arguments):
         chosen = choose(*arguments)
         kernel = chosen.kernel and (tiling or chosen.kernel)
-        return planner.Plan(
-            **{**vars(chosen), "chunking": chunking or chosen.chunking, "kernel": kernel}
-        )
+        return dataclasses.replace(chosen, chunking=chunking or chosen.chunking, kernel=kernel)
 
     group.runtime.forget()
     with mock.patch.object(planner, "plan", plan):

@@ -1,1 +1,1 @@
-"""The operations under autograd, autocast and torch.compile."""
+"""The operations under autograd and torch.compile."""

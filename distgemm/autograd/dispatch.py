@@ -1,237 +1,186 @@
-"""Takes a public call to its custom op, if it needs one."""
+"""Takes a spec to the runtime: directly, through autograd, or through its custom op."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from ..ops.distributed import check_group
-from ..ops.operands import Operands, Tensors, Weights, check_choice, check_dim, check_sizes
-from ..runtime.group import Group
-from ..schedules import SCHEDULES
-from ..spec.dtypes import DTYPES, is_fp8, result_dtype
-from ..spec.epilogue import ELEMENTWISE
-from ..spec.sparse import SparseWeight
-from . import custom_ops
-from . import gradients as gradients  # registers them
-from .call import Call, count_gathered, widths_of
-from .handles import handle_of
-from .turns import from_every_rank, reject
+from ..ops.operands import widths_of
+from ..ops.table import LOCAL, OPERATIONS
+from ..runtime.group import Group, group_with_id
+from ..runtime.runtime import check, run_locally
+from ..spec.activations import ACTIVATIONS
+from ..spec.dtypes import is_fp8
+from ..spec.epilogue import activate
+from ..spec.spec import Spec
+from .custom_ops import OPS, spec_of
+
+Tensors = Sequence[torch.Tensor]
+Gradients = Sequence[torch.Tensor | None]
+
+# By operation: from the context, which tensors need one, and the results' gradients, to theirs.
+BACKWARD: dict[str, Callable[[Any, Sequence[bool], Gradients], Gradients]] = {}
 
 _is_compiling = torch.compiler.is_compiling
-_is_autocasting = torch._C._is_any_autocast_enabled
 _is_grad_enabled = torch.is_grad_enabled
-
-_TENSORS = {torch.Tensor, torch.nn.Parameter}
-_LISTS = (list, tuple)
-_SCHEDULE_NAMES = {
-    "all_gather_gemm": ("auto", *SCHEDULES["gather"]),
-    "gemm_reduce_scatter": ("auto", *SCHEDULES["scatter"]),
-    "gemm_all_reduce": ("auto", *SCHEDULES["all-reduce"]),
-}
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_transforming = torch._C._are_functorch_transforms_active
+_REAL = {torch.Tensor, torch.nn.Parameter}
+_DIFFERENTIABLE = ("a", "b", "x", "bias", "c", "rms_norm")
 
 
 class _OutNeedsGradient(ValueError, RuntimeError):
     """A bad argument like any other, but torch's own operations raise a RuntimeError for it."""
 
 
-def is_needed(a: Any, b: Any, keywords: Mapping[str, Any]) -> bool:
-    """Every call pays for this, so the commonest come first."""
-    if _is_compiling() or (_is_autocasting() and keywords.get("out") is None):
-        return True
-    if not _is_grad_enabled():
-        return False
-    if type(a) in _TENSORS and type(b) in _TENSORS:
-        if a.requires_grad or b.requires_grad:
-            return True
-        return _requires_grad(keywords.values()) if keywords else False
-    return _requires_grad((a, b, *keywords.values()))
+def apply(spec: Spec, tensors: Tensors, group: Group | None) -> Tensors:
+    """A local `gemm` may have a group too: all its ranks then hold the same `a`."""
+    differentiates = False
+    if _is_grad_enabled():
+        for tensor in tensors:
+            differentiates |= tensor.requires_grad
+    if _is_compiling():
+        return _apply_functionally(spec, tensors, group, differentiates, _by_custom_op)
+    if _is_transforming() or forward_ad._current_level >= 0:
+        refuse_transforms(spec.operation, tensors)
+    if _count_dispatch_modes():
+        _check_early(spec, tensors, group, differentiates)
+        return _apply_functionally(spec, tensors, group, differentiates, _by_custom_op)
+    if not differentiates:
+        return _run(spec, tensors, group)
+    if spec.roles not in ("a,b", "a,b,bias") or tensors[0].itemsize == 1:
+        _check_early(spec, tensors, group, differentiates)
+    return _apply_functionally(spec, tensors, group, differentiates, _by_autograd)
 
 
-def _requires_grad(values: Iterable[Any]) -> bool:
-    for value in values:
-        if getattr(value, "requires_grad", False):
-            return True
-        if isinstance(value, _LISTS) and _requires_grad(value):
-            return True
-    return False
+def _run(spec: Spec, tensors: Tensors, group: Group | None) -> Tensors:
+    if group is None or spec.operation in LOCAL:
+        return run_locally(OPERATIONS[spec.operation], spec, tensors)
+    return group.runtime.run(OPERATIONS[spec.operation], spec, tensors)
 
 
-def run(
-    name: str,
-    a: torch.Tensor,
-    b: Any,
-    group: Group | None,
-    keywords: Mapping[str, Any],
-    options: Mapping[str, Any],
-) -> Any:
-    """`keywords` are those that all operations share, and `options` other fields of a `Call`."""
-    if name != "gemm":
-        check_group(group)
-    out, amax = keywords.get("out"), keywords.get("amax")
-    if out is None:  # as in torch, a call with `out` is not autocast
-        a, b = _autocast(a, _sparse_dtype(b)), _autocast(b)
-    needs_gradient = _is_grad_enabled() and _requires_grad((a, b, *keywords.values()))
-    if not _is_compiling():
-        peers = None if name == "gemm" else group
-        try:
-            _check(name, a, b, peers, keywords, options)
-            if needs_gradient:
-                _check_differentiable(name, a, b, keywords)
-        except (TypeError, ValueError) as error:
-            reject(peers, error)
-    elif needs_gradient:
-        _check_differentiable(name, a, b, keywords)
-
-    call = _describe(a, b, group, **keywords, **options)
-    if name == "all_gather_gemm" and call.sizes is None:
-        assert group is not None
-        call = call._replace(sizes=_gathered_sizes(call, group, needs_gradient))
-    results = _differentiably(name, call) if needs_gradient else custom_ops.apply(name, call)
-
-    if amax is not None:
-        amax.copy_(results.pop().detach())
-    gathered: Any = results.pop() if call.return_gathered else None
-    if count_gathered(call) == 2:  # FP8 has no gradient, even if the result has one
-        gathered = results.pop().detach(), gathered.detach()
-    if out is not None:
-        results = [_fill(*pair) for pair in zip(_entries(out), results, strict=True)]
-    if call.activation == "swiglu":
-        result: Any = tuple(results) if call.return_preactivations else results[0]
-    else:
-        result = results if isinstance(b, _LISTS) else results[0]
-    return (gathered, result) if call.return_gathered else result
+def _by_custom_op(spec: Spec, tensors: Tensors, group: Group | None) -> Tensors:
+    results: Tensors = OPS[spec.operation]([*tensors], group and id(group), *spec[1:])
+    return results
 
 
-def _entries(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, _LISTS) else [value]
+def _by_autograd(spec: Spec, tensors: Tensors, group: Group | None) -> Tensors:
+    return _Differentiable.apply(spec, group, *tensors)  # type: ignore[no-any-return,no-untyped-call]
 
 
-def _sparse_dtype(b: Any) -> torch.dtype | None:
-    first = b[0] if isinstance(b, _LISTS) and b else b
-    return first.dtype if isinstance(first, SparseWeight) else None
+def refuse_transforms(operation: str, tensors: Tensors) -> None:
+    duals = map(forward_ad.unpack_dual, tensors)
+    if _is_transforming() or any(dual.tangent is not None for dual in duals):
+        raise NotImplementedError(
+            f"{operation} does not support torch.func's transforms or forward-mode "
+            "derivatives; use torch.autograd.grad, with create_graph=True for higher orders"
+        )
 
 
-def _autocast(operand: Any, dtype: torch.dtype | None = None) -> Any:
-    """To `dtype`, or else to autocast's own. FP8 and sparse operands stay as they are."""
-    if isinstance(operand, _LISTS):
-        return [_autocast(entry, dtype) for entry in operand]
-    if isinstance(operand, torch.Tensor) and operand.dtype in DTYPES.values():
-        kind = operand.device.type
-        if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
-            return operand.to(dtype or torch.get_autocast_dtype(kind))
-    return operand
+def _check_early(spec: Spec, tensors: Tensors, group: Group | None, differentiates: bool) -> None:
+    """Raises on every rank for what the way to the runtime would refuse on this one alone."""
+    runtime = None if group is None or spec.operation in LOCAL else group.runtime
+    kind, writes = OPERATIONS[spec.operation], ",out" in spec.roles or ",amax" in spec.roles
+    # Tensors that are being traced have no addresses, and were checked when they were real.
+    if (writes or _count_dispatch_modes()) and all(type(t) in _REAL for t in tensors):
+        if runtime is None:
+            check(kind, spec, tensors, (None, 0, 1, None, False, None))
+        else:
+            with runtime.turn():
+                runtime.check(kind, spec, tensors)
+    try:
+        if differentiates:
+            _check_differentiable(spec, tensors)
+    except ValueError as error:
+        if runtime is None:
+            raise
+        runtime.reject(error)
 
 
-def _check(
-    name: str,
-    a: torch.Tensor,
-    b: Weights,
-    group: Group | None,
-    keywords: Mapping[str, Any],
-    options: Mapping[str, Any],
-) -> None:
-    """Finds what torch's dispatcher would refuse on this rank alone. The op checks the rest."""
-    Operands(
-        a,
-        b,
-        group.device if group else None,
-        batched=group is None,
-        return_preactivations=options.get("return_preactivations", False),
-        **keywords,
-    )
-    if group is None:
-        return
-    if name == "all_gather_gemm":
-        check_choice("gather", options["gather"], ("a", "b"))
-    elif isinstance(b, _LISTS):
-        raise TypeError(f"b must be one tensor in {name}, not a list")
-    check_choice("schedule", options["schedule"], _SCHEDULE_NAMES[name])
-    check_dim(options.get("dim", 0), a.dim(), "a" if "gather" in options else "the result")
-    check_sizes(options.get("sizes"), group.size)
-    if not isinstance(dtype := options.get("reduce_dtype"), torch.dtype | None):
-        usual = result_dtype(a.dtype)
-        raise TypeError(f"reduce_dtype must be {usual} or torch.float32, not {dtype!r}")
-
-
-def _check_differentiable(
-    name: str, a: torch.Tensor, b: Weights, keywords: Mapping[str, Any]
-) -> None:
-    if keywords.get("out") is not None:
+def _check_differentiable(spec: Spec, tensors: Tensors) -> None:
+    if ",out" in spec.roles:
         raise _OutNeedsGradient(
-            f"{name}: out= does not support automatic differentiation, "
+            f"{spec.operation}: out= does not support automatic differentiation, "
             "but one of the arguments requires grad"
         )
-    operands = [("a", a), ("b", b)] if is_fp8(a.dtype) else []
-    for argument, value in [*operands, *keywords.items()]:
-        if argument not in ("bias", "c") and _requires_grad([value]):
+    for name, tensor in zip(spec.roles.split(","), tensors, strict=True):
+        role = name.split("[")[0]
+        if tensor.requires_grad and (role not in _DIFFERENTIABLE or is_fp8(tensor.dtype)):
             raise ValueError(
-                f"{name}: {argument} requires grad, but FP8 operands, their scales and amax have "
-                "no gradient; detach it, or call under torch.no_grad()"
+                f"{spec.operation}: {role} requires grad, but there is no gradient for FP8 "
+                "operands, their scales and amax; detach it, or call under torch.no_grad()"
             )
 
 
-def _describe(
-    a: torch.Tensor,
-    b: Weights,
+def _apply_functionally(
+    spec: Spec,
+    tensors: Tensors,
     group: Group | None,
-    *,
-    bias: Any = None,
-    b_scale: Tensors | None = None,
-    amax: torch.Tensor | None = None,
-    out: Tensors | None = None,
-    out_dtype: torch.dtype | None = None,
-    sizes: Sequence[int] | None = None,
-    **others: Any,
-) -> Call:
-    bs, biases = _entries(b), []
-    if any(entry is not None for entry in _entries(bias)):
-        # Autograd does not look into a list that has a None in it.
-        biases = [
-            a.new_zeros(matrix.shape[-1], dtype=result_dtype(a.dtype)) if entry is None else entry
-            for matrix, entry in zip(bs, _entries(bias), strict=True)
-        ]
-    if b_scale is not None:
-        others["b_scales"] = _entries(b_scale)
-    if _sparse_dtype(b) is not None:
-        others["sparse_shapes"] = [extent for weight in bs for extent in weight.shape]
-        bs = [weight.blocks.detach() for weight in bs]
-    return Call(
-        a,
-        bs,
-        biases,
-        out_dtype=out_dtype if out is None else _entries(out)[0].dtype,
-        group=None if group is None else handle_of(group),
-        sizes=None if sizes is None else list(sizes),
-        return_amax=amax is not None,
-        **others,
+    differentiates: bool,
+    run: Callable[[Spec, Tensors, Group | None], Tensors],
+) -> Tensors:
+    """What has a gradient or is traced may not write to its arguments, so it returns instead."""
+    if differentiates and _is_compiling():
+        _check_differentiable(spec, tensors)
+    if spec.sizes is None and spec.operation in ("all_gather_gemm", "all_gather"):
+        assert group is not None
+        spec = _with_sizes(spec, tensors, group, differentiates)
+    if ",out" not in spec.roles and ",amax" not in spec.roles:
+        return (
+            _keeping_inputs(spec, tensors, group, run)
+            if differentiates
+            else run(spec, tensors, group)
+        )
+    named = [*zip(spec.roles.split(","), tensors, strict=True)]
+    outs = [tensor for name, tensor in named if name.startswith("out")]
+    amaxes = [tensor for name, tensor in named if name == "amax"]
+    named = [(name, tensor) for name, tensor in named if not name.startswith(("out", "amax"))]
+    spec = spec._replace(
+        roles=",".join([name for name, _ in named]),
+        out_dtype=outs[0].dtype if outs else spec.out_dtype,
+        return_amax=bool(amaxes),
     )
+    results = [*_apply_functionally(spec, [t for _, t in named], group, differentiates, run)]
+    for amax in amaxes:
+        amax.copy_(results.pop().detach())
+    for index, out in enumerate(outs):
+        if out.shape != (shape := results[index].shape):
+            raise ValueError(
+                f"out has shape {tuple(out.shape)}, but must have shape {tuple(shape)}"
+            )
+        results[index] = out.copy_(results[index])
+    return results
 
 
-def _gathered_sizes(call: Call, group: Group, needs_gradient: bool) -> list[int] | None:
+def _with_sizes(spec: Spec, tensors: Tensors, group: Group, differentiates: bool) -> Spec:
     """A compiler must know the result's shape, and the backward pass every rank's part."""
-    extent = widths_of(call)[0] if call.gather == "b" else call.a.shape[call.dim]
-    if _is_compiling():
-        return [extent] * group.size
-    if not needs_gradient:
-        return None
-    return list(from_every_rank(group, "all_gather_gemm with gradients", "all_gather_gemm", extent))
+    if not _is_compiling():
+        return spec._replace(differentiated=differentiates)
+    extent = widths_of(spec, tensors)[0] if spec.gather == "b" else tensors[0].shape[spec.dim]
+    return spec._replace(sizes=[extent] * group.size)
 
 
-def _differentiably(name: str, call: Call) -> list[torch.Tensor]:
+def _keeping_inputs(
+    spec: Spec,
+    tensors: Tensors,
+    group: Group | None,
+    run: Callable[[Spec, Tensors, Group | None], Tensors],
+) -> Tensors:
     """An activation's gradient needs its input, which a fused epilogue would not have stored."""
-    if call.activation == "swiglu":
-        results = custom_ops.apply(name, call._replace(return_preactivations=True))
-        return results if call.return_preactivations else [results[0], *results[3:]]
-    if call.activation is None:
-        return custom_ops.apply(name, call)
-    results = custom_ops.apply(name, call._replace(activation=None, return_amax=False))
-    count = len(call.bs)
-    activated = [ELEMENTWISE[call.activation](result) for result in results[:count]]
-    return activated + results[count:] + ([_amax_of(activated)] if call.return_amax else [])
+    if spec.activation is None:
+        return run(spec, tensors, group)
+    if ACTIVATIONS[spec.activation].gated:
+        results = run(spec._replace(return_preactivations=True), tensors, group)
+        return results if spec.return_preactivations else [results[0], *results[3:]]
+    results = run(spec._replace(activation=None, return_amax=False), tensors, group)
+    count = len(widths_of(spec, tensors))
+    activated = [activate(spec.activation, result) for result in results[:count]]
+    return [*activated, *results[count:], *([_amax_of(activated)] if spec.return_amax else [])]
 
 
-def _amax_of(results: Sequence[torch.Tensor]) -> torch.Tensor:
+def _amax_of(results: Tensors) -> torch.Tensor:
     amax = results[0].new_zeros((), dtype=torch.float32)
     for result in results:
         if result.numel():
@@ -239,7 +188,53 @@ def _amax_of(results: Sequence[torch.Tensor]) -> torch.Tensor:
     return amax
 
 
-def _fill(out: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    if out.shape != result.shape:
-        raise ValueError(f"out has shape {tuple(out.shape)}, but must have {tuple(result.shape)}")
-    return out.copy_(result)
+def _remember(
+    ctx: Any, spec: Spec, group: Group | None, tensors: Tensors, results: Tensors
+) -> None:
+    """Saves a tensor in its slot if a gradient needs it, and then the results that one needs."""
+    if spec.sizes is None and group is not None and spec.operation.startswith("all_gather"):
+        spec = spec._replace(sizes=group.runtime.last_sizes)
+    ctx.set_materialize_grads(False)
+    ctx.spec, ctx.group, ctx.a_shape = spec, group, tensors[0].shape
+    ctx.results = [(result.shape, result.dtype) for result in results]
+    saved: list[torch.Tensor | None] = [None] * len(tensors)
+    for slot, name in enumerate(spec.roles.split(",")):
+        if name in ("b", "offs", "rms_norm") or name.startswith("b["):
+            saved[slot] = tensors[slot]
+            if name[0] == "b" and tensors[slot].requires_grad:
+                saved[0] = tensors[0]
+    if spec.activation is not None:
+        if not spec.return_preactivations:
+            raise ValueError(f"the gradient of {spec.activation} needs its pre-activations")
+        saved += results[1:3]
+    elif spec.eps is not None:
+        saved.append(results[0])
+    if spec.return_gathered and is_fp8(tensors[0].dtype):  # even if the result has a gradient
+        ctx.mark_non_differentiable(*results[-2 - spec.return_amax :])
+    ctx.save_for_backward(*saved)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, spec: Spec, group: Group | None, *tensors: torch.Tensor) -> Tensors:
+        results = _run(spec, tensors, group)
+        _remember(ctx, spec, group, tensors, results)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> Gradients:
+        return None, None, *BACKWARD[ctx.spec.operation](ctx, ctx.needs_input_grad[2:], grads)
+
+
+def _remember_op(name: str, ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
+    tensors, group, *fields = inputs
+    _remember(ctx, spec_of(name, fields), group and group_with_id(group), tensors, output)
+
+
+def _differentiate_op(ctx: Any, grads: Gradients) -> tuple[object, ...]:
+    needs, *others = ctx.needs_input_grad
+    return [*BACKWARD[ctx.spec.operation](ctx, needs, grads)], *[None] * len(others)
+
+
+for _name, _op in OPS.items():
+    _op.register_autograd(_differentiate_op, setup_context=functools.partial(_remember_op, _name))

@@ -1,35 +1,38 @@
-"""The backward pass of the four operations.
+"""The backward pass of the GEMMs and of `all_reduce`. It can itself be differentiated.
 
 A list of `b` counts as one wide matrix, so each operand's gradient is a single GEMM. Which
 collectives run depends only on which operands need a gradient, never on a rank's own shapes.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ..spec.dtypes import result_dtype
+from ..gemms import gating
+from ..runtime.group import Group
 from ..spec.sparse import expand
-from . import custom_ops, recomputation
-from .call import Call, count_gathered, widths_of
-from .joining import join_rows
-from .swiglu import swiglu_backward
+from ..spec.spec import Spec, having, index_in
+from . import workarounds
+from .custom_ops import define
+from .dispatch import BACKWARD, Gradients, apply
+from .replicas import sum_gradient
 
 Gradient = torch.Tensor | None
 
-_swiglu_backward = custom_ops.define(
-    "swiglu_backward",
-    "(Tensor grad, Tensor gate, Tensor up) -> Tensor",
-    swiglu_backward,
-    lambda grad, gate, up: gate.new_empty((*gate.shape[:-1], 2 * gate.shape[-1])),
+_gated_backward = define(
+    "gated_backward",
+    "(str activation, Tensor grad, Tensor gate, Tensor up) -> Tensor",
+    gating.backward,
+    lambda _, grad, gate, up: gate.new_empty((*gate.shape[:-1], 2 * gate.shape[-1])),
     collective=False,
 )
 
 # An op of its own, because a compiler need not keep the bits of positions that look like NaN.
-_dense_weight = custom_ops.define(
+_dense_weight = define(
     "dense_weight",
     "(Tensor blocks, SymInt depth, SymInt width) -> Tensor",
     lambda blocks, depth, width: expand(blocks, depth, width).mT.contiguous(),
@@ -42,7 +45,6 @@ class _Product(NamedTuple):
     """The `a @ b` of a forward call, and the gradient of it.
 
     `a` was kept only if `b` needs a gradient, and otherwise has just its shape.
-    `call` holds the forward call's options.
     """
 
     a: torch.Tensor
@@ -51,22 +53,21 @@ class _Product(NamedTuple):
     grad_gathered: Gradient
     needs_a: bool
     needs_b: bool
-    call: Call
+    spec: Spec
+    group: Group
+    offs: Sequence[torch.Tensor]
 
-    def run(self, name: str, a: torch.Tensor, b: torch.Tensor, **options: Any) -> torch.Tensor:
-        return custom_ops.apply(name, self.backward_call(a, b, **options))[0]
-
-    def backward_call(self, a: torch.Tensor, b: torch.Tensor, **options: Any) -> Call:
-        call = Call(a, [b], [], alpha=self.call.alpha, group=self.call.group)
-        return call._replace(**options)
+    def run(self, name: str, *tensors: torch.Tensor, **options: Any) -> Sequence[torch.Tensor]:
+        return apply(Spec(name, **{"alpha": self.spec.alpha, **options}), tensors, self.group)
 
     def multiply(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-        return self.run("gemm", a, b, group=None)
+        name, roles = ("grouped_gemm", "a,b,offs") if self.offs else ("gemm", "a,b")
+        return apply(Spec(name, roles, self.spec.alpha), [a, b, *self.offs], None)[0]
 
     def gradient_of_b(self, grad: torch.Tensor) -> torch.Tensor:
         """Laid out like `b`, or autograd would copy it before it became a weight's `grad`."""
         a = self.a
-        if self.b.dim() == 2:
+        if self.b.dim() == 2 and not self.offs:
             a, grad = _as_rows(a), _as_rows(grad)
         if _is_column_major(self.b):
             return self.multiply(grad.mT, a).mT.sum_to_size(self.b.shape)
@@ -81,31 +82,39 @@ def _is_column_major(matrix: torch.Tensor) -> bool:
     return matrix.stride(-2) == 1
 
 
-def _of_gemm(product: _Product) -> tuple[Gradient, Gradient]:
-    grad, b, grad_a = product.grad, product.b, None
-    if product.needs_a and product.call.group is not None:
-        grad_a = product.run("gemm_all_reduce", grad, b.mT)
-    elif product.needs_a:
-        grad_a = product.multiply(grad, b.mT).sum_to_size(product.a.shape)
+def _of_local(product: _Product) -> tuple[Gradient, Gradient]:
+    """Also with groups, because transposing turns their three kinds into one another."""
+    grad, grad_a = product.grad, None
+    if product.needs_a:
+        grad_a = product.multiply(grad, product.b.mT).sum_to_size(product.a.shape)
     return grad_a, product.gradient_of_b(grad) if product.needs_b else None
+
+
+def _of_gemm(product: _Product) -> tuple[Gradient, Gradient]:
+    if product.group is None:
+        return _of_local(product)
+    grad_a = None
+    if product.needs_a:
+        (grad_a,) = product.run("gemm_all_reduce", product.grad, product.b.mT)
+    own = product._replace(a=sum_gradient(product.a, product.group), needs_a=False)
+    return grad_a, _of_local(own)[1]
 
 
 def _of_all_reduce(product: _Product) -> tuple[Gradient, Gradient]:
     """Every rank holds the same result and so the same gradient of it: nothing need travel."""
-    return _of_gemm(product._replace(call=product.call._replace(group=None)))
+    return _of_local(product._replace(grad=sum_gradient(product.grad, product.group)))
 
 
 def _of_scatter(product: _Product) -> tuple[Gradient, Gradient]:
-    call, a, b = product.call, product.a, product.b
-    grad_a, *gathered = custom_ops.apply(
+    spec, a, b = product.spec, product.a, product.b
+    extent = [*a.shape[:-1], b.shape[-1]][spec.dim]
+    grad_a, *gathered = product.run(
         "all_gather_gemm",
-        product.backward_call(
-            product.grad,
-            b.mT if product.needs_a else b.mT[:, :0],
-            dim=call.dim,
-            sizes=custom_ops.scattered_sizes(call, [*a.shape[:-1], b.shape[-1]]),
-            return_gathered=product.needs_b,
-        ),
+        product.grad,
+        b.mT if product.needs_a else b.mT[:, :0],
+        dim=spec.dim,
+        sizes=spec.sizes or tuple(product.group.split(extent)),
+        return_gathered=product.needs_b,
     )
     grad_b = product.gradient_of_b(gathered[0]) if product.needs_b else None
     return grad_a if product.needs_a else None, grad_b
@@ -113,9 +122,9 @@ def _of_scatter(product: _Product) -> tuple[Gradient, Gradient]:
 
 def _of_gather(product: _Product) -> tuple[Gradient, Gradient]:
     """Reduces every kind of gather to that of a matrix's rows or columns."""
-    call, a, grad, grad_gathered = product.call, product.a, product.grad, product.grad_gathered
-    assert call.sizes is not None
-    if call.gather == "b":  # the transposed product gathers rows
+    spec, a, grad, grad_gathered = product.spec, product.a, product.grad, product.grad_gathered
+    assert spec.sizes is not None
+    if spec.gather == "b":  # the transposed product gathers rows
         transposed = product._replace(
             a=product.b.mT,
             b=_as_rows(a).mT,
@@ -124,14 +133,14 @@ def _of_gather(product: _Product) -> tuple[Gradient, Gradient]:
             needs_a=product.needs_b,
             needs_b=product.needs_a,
         )
-        grad_b, grad_a = _of_matrix_gather(transposed, 0, call.sizes)
+        grad_b, grad_a = _of_matrix_gather(transposed, 0, tuple(spec.sizes))
         return (
             None if grad_a is None else grad_a.mT.reshape(a.shape),
             None if grad_b is None else grad_b.mT,
         )
 
-    gathers_k = call.dim % a.dim() == a.dim() - 1
-    outermost = 0 if gathers_k else call.dim
+    gathers_k = spec.dim % a.dim() == a.dim() - 1
+    outermost = 0 if gathers_k else spec.dim
 
     def fold(tensor: torch.Tensor) -> torch.Tensor:
         return _as_rows(tensor.movedim(outermost, 0))
@@ -143,16 +152,17 @@ def _of_gather(product: _Product) -> tuple[Gradient, Gradient]:
         grad_gathered=None if grad_gathered is None else fold(grad_gathered),
     )
     inner = 1 if gathers_k else math.prod(shape[1:-1])
-    grad_a, grad_b = _of_matrix_gather(folded, int(gathers_k), [n * inner for n in call.sizes])
+    sizes = tuple(size * inner for size in spec.sizes)
+    grad_a, grad_b = _of_matrix_gather(folded, int(gathers_k), sizes)
     return None if grad_a is None else grad_a.reshape(shape).movedim(0, outermost), grad_b
 
 
 def _of_matrix_gather(
-    product: _Product, dim: int, sizes: Sequence[int]
+    product: _Product, dim: int, sizes: tuple[int, ...]
 ) -> tuple[Gradient, Gradient]:
     grad_a = grad_b = None
     if product.needs_a:
-        grad, weight, alpha = product.grad, product.b.mT, product.call.alpha
+        grad, weight, alpha = product.grad, product.b.mT, product.spec.alpha
         if alpha != 1:  # the epilogue would scale the gradient of what was gathered too
             grad = grad * alpha
         if product.grad_gathered is not None:
@@ -161,14 +171,20 @@ def _of_matrix_gather(
             identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
             grad = torch.cat([grad, product.grad_gathered], 1)
             weight = torch.cat([weight, identity])
-        if dim == 0 and product.needs_b and not torch.is_grad_enabled():
-            grad_a, whole = custom_ops.scatter_and_regather(
-                grad, weight, product.a, product.call.group, sizes
-            )
-            return grad_a, product._replace(a=whole).gradient_of_b(product.grad)
-        grad_a = product.run("gemm_reduce_scatter", grad, weight, dim=dim, sizes=sizes, alpha=1.0)
+        options = {"dim": dim, "sizes": sizes, "alpha": 1.0}
+        # Shards and partial sums travel as one type, so that they can share a round.
+        if (
+            dim == 0
+            and product.needs_b
+            and not torch.is_grad_enabled()
+            and grad.dtype != torch.half
+        ):
+            tensors = grad, weight, product.a
+            grad_a, a = product.run("scatter_and_regather", *tensors, roles="a,b,shard", **options)
+            return grad_a, product._replace(a=a).gradient_of_b(product.grad)
+        (grad_a,) = product.run("gemm_reduce_scatter", grad, weight, **options)
     if product.needs_b:
-        grad_b = product.run(
+        (grad_b,) = product.run(
             "all_gather_gemm",
             product.a.mT,
             product.grad,
@@ -179,87 +195,115 @@ def _of_matrix_gather(
     return grad_a, grad_b
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[torch.Tensor]) -> None:
-    call = Call(*inputs)
-    gated = call.activation == "swiglu" and call.return_preactivations
-    if call.activation is not None and not gated:
-        raise ValueError(f"the gradient of {call.activation} needs its pre-activations")
-    ctx.set_materialize_grads(False)
-    ctx.options = call._replace(a=None, bs=(), biases=(), c=None, a_scale=None, b_scales=None)  # type: ignore[arg-type]
-    ctx.result_count = len(output) - count_gathered(call) - call.return_amax
-    ctx.a_shape, ctx.shapes = call.a.shape, [result.shape for result in output]
-    needs_b = any(b.requires_grad for b in call.bs)
-    ctx.save_for_backward(call.a if needs_b else None, *call.bs, *(output[1:3] if gated else ()))
+def lie_back_to_back(weights: Sequence[torch.Tensor]) -> bool:
+    return all(weight.is_contiguous() for weight in weights) and all(
+        first.untyped_storage() is second.untyped_storage()
+        and first.storage_offset() + first.numel() == second.storage_offset()
+        for first, second in itertools.pairwise(weights)
+    )
 
 
-def _weights(call: Call) -> list[torch.Tensor]:
-    """Each `b`, transposed. A sparse one is expanded, since it is not 2:4 along N."""
-    if not call.sparse_shapes:
-        return [b.mT for b in call.bs]
-    return [_dense_weight(b.blocks, *b.shape) for b in custom_ops.sparse_weights(call)]
+def _joined(spec: Spec, bs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """`cat(bs, -1)`, which is free if they lie back to back and nothing is recording."""
+    if shapes := spec.sparse_shapes:  # expanded, since it is not 2:4 along N
+        weights: list[torch.Tensor] = [
+            _dense_weight(b, *shapes[2 * i : 2 * i + 2]) for i, b in enumerate(bs)
+        ]
+    elif len(bs) == 1:
+        return bs[0]
+    else:
+        weights = [b.mT for b in bs]
+    first = weights[0]
+    is_recorded = torch.is_grad_enabled() or type(first) is not torch.Tensor
+    if is_recorded or first.dim() > 2 or not lie_back_to_back(weights):
+        return (torch.cat(weights, -2) if len(weights) > 1 else first).mT
+    rows, columns = sum(len(weight) for weight in weights), first.shape[1]
+    return first.as_strided((rows, columns), (columns, 1)).mT
 
 
-def _backward(
-    formula: Callable[[_Product], tuple[Gradient, Gradient]], ctx: Any, grads: list[Gradient]
-) -> tuple[object, ...]:
-    call: Call = ctx.options
-    needs = Call(*ctx.needs_input_grad)
-    a, *saved = ctx.saved_tensors
-    bs, preactivations = saved[: len(needs.bs)], saved[len(needs.bs) :]
-    grad_gathered = grads[ctx.result_count] if call.return_gathered else None
-    dtype = call.out_dtype or result_dtype(bs[0].dtype)
+def _through_norm(
+    grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The gradients of an RMS norm's input and weight."""
+    wide, grad = x.float(), grad.float()
+    scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    unit, weighted = wide * scale, grad * weight
+    of_x = scale * (weighted - unit * (weighted * unit).mean(-1, keepdim=True))
+    return of_x.to(x.dtype), _as_rows(grad * unit).sum(0)
+
+
+def _before_epilogue(
+    ctx: Any, saved: Sequence[torch.Tensor], grads: Gradients, count: int
+) -> tuple[torch.Tensor, Gradient]:
+    """The gradient of the sums that an activation or a norm was given, and of the norm's weight."""
+    spec, device = ctx.spec, next(grad for grad in grads if grad is not None).device
 
     def joined(start: int, stop: int) -> torch.Tensor:
         """The gradients of those results side by side, with zeros for any that went unused."""
         parts = [
-            bs[0].new_zeros(shape, dtype=dtype) if grad is None else grad
-            for grad, shape in zip(grads[start:stop], ctx.shapes[start:stop], strict=True)
+            torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
+            for grad, (shape, dtype) in zip(grads[start:stop], ctx.results[start:stop], strict=True)
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
-    if preactivations:
-        grad = _swiglu_backward(joined(0, 1), *preactivations)
-        if grads[1] is not None or grads[2] is not None:
-            grad = grad + joined(1, 3)
-    else:
-        grad = joined(0, len(bs))
+    if spec.eps is not None:
+        (weight,) = having("rms_norm", spec, saved)
+        grad, of_weight = _through_norm(joined(1, 2), saved[-1], weight, spec.eps)
+        return grad if grads[0] is None else grad + grads[0], of_weight
+    if spec.activation is None:
+        return joined(0, count), None
+    derive = gating.differentiable_backward if torch.is_grad_enabled() else _gated_backward
+    grad = derive(spec.activation, joined(0, 1), *saved[-2:])
+    return grad if grads[1] is None and grads[2] is None else grad + joined(1, 3), None
 
+
+def _backward(
+    formula: Callable[[_Product], tuple[Gradient, Gradient]] | None,
+    ctx: Any,
+    needs: Sequence[bool],
+    grads: Gradients,
+) -> Gradients:
+    spec, saved = ctx.spec, ctx.saved_tensors
+    if all(grad is None for grad in grads):
+        return [None] * len(needs)
+    bs, needs_b = having("b", spec, saved), any(having("b", spec, needs))
+    grad, grad_norm = _before_epilogue(ctx, saved, grads, max(1, len(bs)))
     if type(grad) is not torch.Tensor:
-        recomputation.forbid_in_traced_graph()
+        workarounds.forbid_recomputation()
     grad_a = grad_b = None
-    if needs.a or any(needs.bs):  # which FP8 operands never do
-        b = join_rows(_weights(call._replace(bs=bs))).mT
-        a = b.new_empty(()).expand(ctx.a_shape) if a is None else a
-        grad_a, grad_b = formula(
-            _Product(a, b, grad.to(b.dtype), grad_gathered, bool(needs.a), any(needs.bs), call)
-        )
+    if formula is None:
+        grad_a = sum_gradient(grad, ctx.group)
+    elif needs[0] or needs_b:  # which FP8 operands never do
+        b = _joined(spec, bs)
+        a = b.new_empty(()).expand(ctx.a_shape) if saved[0] is None else saved[0]
+        grad_gathered = grads[-1 - spec.return_amax] if spec.return_gathered else None
+        operands = a, b, grad.to(b.dtype), grad_gathered, needs[0], needs_b
+        grad_a, grad_b = formula(_Product(*operands, spec, ctx.group, having("offs", spec, saved)))
+    wholes = {"a": grad_a, "x": grad_a, "b": grad_b, "rms_norm": grad_norm}
+    if any(having("bias", spec, needs)):
+        wholes["bias"] = _as_rows(grad).sum(0)
+    if any(having("c", spec, needs)):
+        wholes["c"] = grad if spec.beta is None else grad * spec.beta
+    widths = spec.sparse_shapes[1::2] if spec.sparse_shapes else [b.shape[-1] for b in bs]
 
-    def for_each_b(whole: Gradient, needed: Sequence[object]) -> list[Gradient]:
-        if whole is None:
-            return [None] * len(needed)
-        if len(bs) == 1:
-            return [whole]
-        return list(torch.split(whole, list(widths_of(call._replace(bs=bs))), -1))
+    def gradient(name: str, needed: bool) -> Gradient:
+        if not needed or (whole := wholes.get(name.partition("[")[0])) is None:
+            return None
+        if len(bs) < 2 or "[" not in name:
+            return whole
+        return whole.narrow(-1, sum(widths[: index_in(name)]), widths[index_in(name)])
 
-    grad_bias = _as_rows(grad).sum(0) if any(needs.biases) else None
-    grad_c = None
-    if needs.c:
-        grad_c = grad if call.beta is None else grad * call.beta
-    gradients = dict.fromkeys(Call._fields) | {
-        "a": grad_a,
-        "bs": for_each_b(grad_b, needs.bs),
-        "biases": for_each_b(grad_bias, needs.biases),
-        "c": grad_c,
-        "b_scales": [None] * len(needs.b_scales) if needs.b_scales else None,
-    }
-    return tuple(gradients.values())[: len(ctx.needs_input_grad)]
+    return [*map(gradient, spec.roles.split(","), needs)]
 
 
-for _name, _formula in (
-    ("gemm", _of_gemm),
-    ("all_gather_gemm", _of_gather),
-    ("gemm_reduce_scatter", _of_scatter),
-    ("gemm_all_reduce", _of_all_reduce),
-):
-    for _op in custom_ops.OPS[_name]:
-        _op.register_autograd(functools.partial(_backward, _formula), setup_context=_keep)
+BACKWARD.update(
+    (name, functools.partial(_backward, formula))
+    for name, formula in {
+        "gemm": _of_gemm,
+        "grouped_gemm": _of_local,
+        "all_gather_gemm": _of_gather,
+        "gemm_reduce_scatter": _of_scatter,
+        "gemm_all_reduce": _of_all_reduce,
+        "all_reduce": None,
+    }.items()
+)

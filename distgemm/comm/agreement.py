@@ -10,11 +10,14 @@ from collections.abc import Callable
 from ..errors import DistGemmError, PeerTimeout
 from ..launch.descriptors import share_descriptor
 from ..launch.world import RanksAbsent, World
-from .failure import Cause, call_id, error_for, failure_word
+from ..spec.signature import OPERATION_NAMES
+from .failure import Cause, error_for, failure_word
 
 _HEADER = struct.Struct("QII")  # sequence number, length, checksum
 _SLOT_BYTES = 4096
 MAX_MESSAGE_BYTES = _SLOT_BYTES - _HEADER.size
+_OPERATION_IDS = {name: index for index, name in enumerate(OPERATION_NAMES)}
+_QUICK_POLLS = range(16)
 _SPIN_SECONDS = 2e-3
 
 # The board's first page, in 64-bit words.
@@ -33,7 +36,7 @@ class Agreement:
         self.rank, self.size = world.rank, world.size
         self.sequence = 0
         self.failure_reported = False
-        self.call = 0  # the id of the latest call
+        self.call = 0  # names the latest call on the device; a captured one keeps it in replays
         self._shared = one_host and world.size > 1
         self.board = self._open_board() if self._shared else mmap.mmap(-1, mmap.PAGESIZE)
         self.words = memoryview(self.board).cast("Q")
@@ -66,9 +69,10 @@ class Agreement:
 
     def exchange(self, message: bytes, operation: str = "setting up") -> tuple[bytes, ...]:
         """Returns every rank's message. Waits for the other hosts, never for the GPU."""
-        self.raise_if_failed()
+        if self.words[FAILURE_WORD]:
+            self.raise_if_failed()
         self.sequence += 1
-        self.call = call_id(self.sequence, operation)
+        self.call = (self.sequence << 8 | _OPERATION_IDS[operation]) & 0xFFFF_FFFF
         try:
             if self._shared:
                 return self._exchange_on_board(message)
@@ -95,6 +99,15 @@ class Agreement:
         assert len(message) <= MAX_MESSAGE_BYTES
         board, start = self.board, first_slot + self.rank * _SLOT_BYTES
         board[start : start + len(entry)] = entry
+        length, end = len(entry), first_slot + self.size * _SLOT_BYTES
+        for start in range(first_slot, end, _SLOT_BYTES):
+            for _ in _QUICK_POLLS:
+                if board[start : start + length] == entry:
+                    break
+            else:
+                break
+        else:  # mostly all say the same, and at about the same time
+            return (message,) * self.size
         messages: list[bytes | None] = [None] * self.size
 
         def read() -> list[int]:

@@ -3,8 +3,8 @@
 import enum
 
 from ..errors import DistGemmError, MismatchError, PeerTimeout
+from ..spec.signature import OPERATION_NAMES
 
-OPERATIONS = ("setting up", "all_gather_gemm", "gemm_reduce_scatter", "gemm_all_reduce")
 UNKNOWN_RANK = 0xFFF
 
 
@@ -17,11 +17,7 @@ class Cause(enum.IntEnum):
     RAISED = 4
     LEFT = 5
     TERMINATED = 6
-
-
-def call_id(sequence: int, operation: str) -> int:
-    """Identifies a call on the device. A captured call keeps its id in every replay."""
-    return (sequence << 2 | OPERATIONS.index(operation)) & 0xFFFF_FFFF
+    THREADS_OVERLAP = 7
 
 
 def failure_word(cause: Cause, reporter: int, culprit: int, call: int) -> int:
@@ -30,7 +26,7 @@ def failure_word(cause: Cause, reporter: int, culprit: int, call: int) -> int:
 
 def error_for(word: int, timeout: float) -> DistGemmError:
     cause, reporter, culprit = Cause(word >> 24 & 0xFF), word >> 12 & 0xFFF, word & 0xFFF
-    operation = OPERATIONS[word >> 32 & 3]
+    operation = OPERATION_NAMES[word >> 32 & 0xFF]
     who = "a rank" if culprit == UNKNOWN_RANK else f"rank {culprit}"
     kind, text = {
         Cause.TIMED_OUT: (PeerTimeout, f"rank {reporter} waited {timeout:g} s for {who}"),
@@ -45,6 +41,11 @@ def error_for(word: int, timeout: float) -> DistGemmError:
             DistGemmError,
             f"{who} started it before its last operation had ended; "
             "order a graph's replay against the group's work on other streams",
+        ),
+        Cause.THREADS_OVERLAP: (
+            DistGemmError,
+            f"two threads of {who} made calls at once, so the ranks cannot tell which belong "
+            "together; let one thread call at a time, in the same order on all ranks",
         ),
         Cause.RAISED: (DistGemmError, f"{who} raised an exception"),
     }[cause]

@@ -1,5 +1,7 @@
 """CPU ranks: the same chunks and flags, in memory that the processes of one host share."""
 
+import contextlib
+import functools
 import mmap
 import os
 import threading
@@ -10,6 +12,7 @@ import torch
 from ..launch.descriptors import share_descriptor
 from ..launch.world import RanksAbsent
 from ..schedules.program import Chunk, Program
+from ..spec.frame import Frame
 from ..spec.scaled_rows import Shard, copy_shard
 from .agreement import Agreement
 from .failure import Cause
@@ -62,6 +65,13 @@ class HostTransport(Transport):
         self.flags = [memoryview(mapping)[:DATA_OFFSET].cast("Q") for mapping in maps]
         self.memory, self.capacity = self.memories[self.rank], size
 
+    @property
+    def sms(self) -> int:
+        return 0
+
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def open(self, program: Program, dtype: torch.dtype) -> Round:
         return HostRound(self, program, dtype)
 
@@ -86,26 +96,31 @@ class HostRound(Round):
 
     transport: HostTransport
 
-    def begin(self, call: int, shard: Shard | None) -> None:
-        self._mark = self.transport.agreement.sequence
+    def begin(self, frame: Frame, shard: Shard | None) -> None:
         if shard is not None and self.program.staged is not None:
-            copy_shard(self.view(self.program.staged), shard)
+            copy_shard(frame, self.view(self.program.staged), shard)
 
-    def send(self, source: torch.Tensor, chunk: Chunk) -> None:
-        assert chunk.flag is not None
-        chunk_in(self.transport.memories[chunk.rank], chunk, self.dtype).copy_(source)
+    def send(self, frame: Frame, source: torch.Tensor, chunk: Chunk) -> None:
+        frame.copy(chunk_in(self.transport.memories[chunk.rank], chunk, self.dtype), source)
+        frame.call(self._raise_flag, chunk.rank, chunk.flag)
+
+    def _raise_flag(self, rank: int, flag: int) -> None:
         _fence()
-        self.transport.flags[chunk.rank][chunk.flag] = self._mark
+        self.transport.flags[rank][flag] = self.transport.agreement.sequence
 
-    def wait(self, chunks: Sequence[Chunk]) -> None:
+    def wait(self, frame: Frame, chunks: Sequence[Chunk]) -> None:
+        if awaited := [(c.flag, c.sender) for c in chunks if c.travels and c.flag is not None]:
+            frame.call(functools.partial(self._wait, awaited))
+
+    def _wait(self, awaited: list[tuple[int, int]]) -> None:
         agreement, flags = self.transport.agreement, self.transport.flags[self.transport.rank]
-        awaited = [(c.flag, c.sender) for c in chunks if c.travels and c.flag is not None]
+        mark = agreement.sequence
         try:
-            agreement.wait(lambda: [rank for flag, rank in awaited if flags[flag] != self._mark])
+            agreement.wait(lambda: [rank for flag, rank in awaited if flags[flag] != mark])
         except RanksAbsent as absence:
             agreement.poison(Cause.TIMED_OUT, absence.ranks[0])
             agreement.raise_if_failed()
         _fence()
 
-    def finish(self, outputs: Sequence[torch.Tensor]) -> None:
-        self.wait(self.program.arrivals)
+    def finish(self, frame: Frame, outputs: Sequence[torch.Tensor]) -> None:
+        self.wait(frame, self.program.arrivals)

@@ -4,6 +4,7 @@ import torch
 
 from ..schedules import build_programs
 from ..schedules.program import Chunking, Collective, Problem
+from ..spec.frame import EagerFrame, Frame
 from .transport import Round, Transport
 
 COLUMNS = 2048
@@ -24,10 +25,10 @@ def pattern(seed: int, rows: int, device: torch.device) -> torch.Tensor:
     return values.to(torch.bfloat16).view(rows, COLUMNS)
 
 
-def only_gather(round: Round, shard: torch.Tensor | None) -> None:
-    round.begin(0, shard)
-    round.send_copies(round.program.departures)
-    round.finish([])
+def only_gather(frame: Frame, round: Round, shard: torch.Tensor | None) -> None:
+    round.begin(frame, shard)
+    round.send_copies(frame)
+    round.finish(frame, [])
 
 
 def describe_loss(sender: int, receiver: int) -> str:
@@ -39,7 +40,8 @@ def describe_loss(sender: int, receiver: int) -> str:
 
 def check_link(transport: Transport) -> None:
     round = open_round(transport, "gather", FEW_ROWS)
-    only_gather(round, pattern(transport.rank, FEW_ROWS, transport.device))
+    frame = EagerFrame(transport.device)
+    only_gather(frame, round, pattern(transport.rank, FEW_ROWS, transport.device))
     lost = [
         chunk.sender
         for chunk in round.program.arrivals

@@ -1,15 +1,21 @@
 """Rounds among ranks that can write each other's memory: copy engines and flags."""
 
+import functools
+import weakref
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from cuda.bindings import driver as cu
 
 from ..cuda import arguments
-from ..cuda.driver import Launch, check
+from ..cuda.driver import Device, check
+from ..cuda.launch import Launch
 from ..cuda.streams import Graph
 from ..schedules.program import Chunk, Program
+from ..spec.frame import Frame, Slots, locate
+from .agreement import Agreement
 from .device import DeviceRound, DeviceTransport, flag_offset
 from .transport import DATA_OFFSET
 
@@ -53,6 +59,21 @@ class MappedTransport(DeviceTransport):
     copies_run_beside_kernels = True
     ones: torch.Tensor  # ONES_BYTES that are not zero, where a copy engine can read them
 
+    def __init__(self, agreement: Agreement, gpu: Device, sms: int) -> None:
+        super().__init__(agreement, gpu, sms)
+        self._wait_tables: dict[tuple[tuple[int | None, int], ...], torch.Tensor] = {}
+        # What has been worked out for a template, and holds for every size.
+        self.prepared = weakref.WeakKeyDictionary[Program, dict[object, Any]]()
+
+    def waits_for(self, chunks: Sequence[Chunk]) -> arguments.WaitArguments:
+        """Flags do not depend on sizes, so there are few such tables, and they are kept."""
+        waits = tuple((chunk.flag, chunk.sender) for chunk in chunks if chunk.travels)
+        if waits not in self._wait_tables:
+            table = b"".join(bytes(arguments.Wait(*wait)) for wait in waits)
+            self._wait_tables[waits] = self.streams.upload(table)
+        address = self._wait_tables[waits].data_ptr()
+        return arguments.WaitArguments(self.window.base, address, len(waits))
+
     @abstractmethod
     def base_of(self, rank: int) -> int:
         """Where that rank's memory is mapped here."""
@@ -83,24 +104,14 @@ class MappedRound(DeviceRound):
         self._graph: Graph | None = None
         self._sent_before = False
         self._forked = False
-        self._in_flight: list[torch.Tensor] = []
-        self._ended_batches = program.batches_by_last_step()
-        table = bytearray()
-        spans = {}
-        for chunks in (
-            program.arrivals,
-            program.shards,
-            *(action.reads for action in program.actions),
-        ):
-            waits = [arguments.Wait(chunk.flag, chunk.sender) for chunk in chunks if chunk.travels]
-            spans[chunks] = len(table), len(waits)
-            table += b"".join(map(bytes, waits))
-        address, control = self.upload(table), transport.window.base
-        self._waits = {
-            chunks: arguments.WaitArguments(control, address + offset, count)
-            for chunks, (offset, count) in spans.items()
-        }
-        self.finish_arguments.arrivals = self._waits[program.arrivals]
+        self.prepared = transport.prepared.setdefault(program.template, {})
+        if "arrivals" not in self.prepared:
+            self.prepared["arrivals"] = transport.waits_for(program.template.arrivals)
+        self.last_kernel.argument.arrivals = self.prepared["arrivals"]
+
+    @functools.cached_property
+    def _ended_batches(self) -> dict[int, list[Chunk]]:
+        return self.program.batches_by_last_step()
 
     def fork(self) -> int:
         """The stream for copies, once it has caught up with the round's."""
@@ -116,22 +127,6 @@ class MappedRound(DeviceRound):
         target, pitch = self.transport.address_of(chunk, size), chunk.buffer.pitch * size
         copy_rows(target, pitch, source, source_pitch, box.rows, box.columns * size, stream)
 
-    def pushes_of(self, chunk: Chunk, piece_vectors: int) -> list[arguments.Push]:
-        """What the GEMM kernel copies in place of `carry`. A row's padding may go along."""
-        staged, size, transport = self.program.staged, self.dtype.itemsize, self.transport
-        assert staged is not None
-        vectors_per_row = -(-chunk.box.columns * size // 16)
-        push = arguments.Push(
-            source=transport.address_of(staged._replace(box=chunk.box), size),
-            target=transport.address_of(chunk, size),
-            flag=transport.flag_of(chunk),
-            pitch=chunk.buffer.pitch * size,
-            vectors_per_row=vectors_per_row,
-            vectors=chunk.box.rows * vectors_per_row,
-            piece_vectors=piece_vectors,
-        )
-        return [push]
-
     def signal(self, chunks: Sequence[Chunk], stream: int) -> None:
         flags = [self.transport.flag_of(chunk) for chunk in chunks]
         # In a graph that has kernels too, a stream write costs a trip to another engine.
@@ -140,12 +135,16 @@ class MappedRound(DeviceRound):
         else:
             raise_flags(flags, stream)
 
-    def send(self, source: torch.Tensor, chunk: Chunk) -> None:
-        self._in_flight.append(source)
-        stream = self.fork()
-        self.carry(source.data_ptr(), source.stride(0) * self.dtype.itemsize, chunk, stream)
-        if batch := self._ended_batches.get(chunk.step):
-            self.signal(batch, stream)
+    def send(self, frame: Frame, source: torch.Tensor, chunk: Chunk) -> None:
+        (slot, offset), batch = locate(source), self._ended_batches.get(chunk.step)
+
+        def send(slots: Slots) -> None:
+            address, stream = offset + (0 if slot is None else slots[slot].data_ptr()), self.fork()
+            self.carry(address, source.stride(0) * self.dtype.itemsize, chunk, stream)
+            if batch:
+                self.signal(batch, stream)
+
+        frame.add(send)
 
     def enqueue_copies(self, copies: Sequence[Chunk], stream: int) -> None:
         staged, size = self.program.staged, self.dtype.itemsize
@@ -156,7 +155,11 @@ class MappedRound(DeviceRound):
                 self.carry(source, staged.buffer.pitch * size, chunk, stream)
             self.signal(batch, stream)
 
-    def send_copies(self, copies: Sequence[Chunk]) -> None:
+    def send_copies(self, frame: Frame) -> None:
+        if copies := self.program.copies:
+            frame.add(lambda _: self._send_copies(copies))
+
+    def _send_copies(self, copies: Sequence[Chunk]) -> None:
         """They use only the group's addresses, so from the second time on a graph replays them."""
         if self.capture is not None or not self._sent_before:
             self._sent_before = True
@@ -166,21 +169,19 @@ class MappedRound(DeviceRound):
             self._graph = self.transport.streams.record(lambda on: self.enqueue_copies(copies, on))
         self._graph.replay(self.fork())
 
-    def wait(self, chunks: Sequence[Chunk]) -> None:
-        flags = self._waits[tuple(chunks)]
-        if flags.count:
-            Launch(self.kernels.wait, 1, flags, overlaps_launch=False)(self.stream)
+    def wait(self, frame: Frame, chunks: Sequence[Chunk]) -> None:
+        if (flags := self.transport.waits_for(chunks)).count:
+            frame.add(Launch(flags).configure(self.kernels.wait, 1))
 
-    def finish(self, outputs: Sequence[torch.Tensor]) -> None:
-        super().finish(outputs)
-        self.join()
+    def finish(self, frame: Frame, outputs: Sequence[torch.Tensor]) -> None:
+        super().finish(frame, outputs)
+        frame.add(self.join)
 
-    def join(self) -> None:
+    def join(self, _: Slots) -> None:
         """The next round overwrites what the copies read."""
         if self._forked:
             self.transport.streams.follow(self.stream, self.transport.streams.copies)
             self._forked = False
-        self._in_flight.clear()
 
     def release(self) -> None:
         super().release()

@@ -1,6 +1,7 @@
 """Ranks that cannot map each other's memory: each step is an NCCL send and receive."""
 
 import collections
+import functools
 import threading
 import time
 from collections.abc import Sequence
@@ -13,8 +14,9 @@ from nccl.bindings import nccl
 from ..cuda import arguments
 from ..cuda.driver import Device, check
 from ..cuda.streams import new_event
-from ..runtime.planner import NCCL_SMS
+from ..schedules.cost import NCCL_SMS
 from ..schedules.program import Chunk, Program
+from ..spec.frame import Frame
 from ..spec.scaled_rows import Shard
 from .agreement import FAILURE_WORD, FIRST_RUNNING_WORD, Agreement
 from .communicator import Communicator
@@ -83,17 +85,23 @@ class NcclRound(DeviceRound):
 
     def __init__(self, transport: NcclTransport, program: Program, dtype: torch.dtype) -> None:
         super().__init__(transport, program, dtype)
-        self.finish_arguments.nccl_ranks = transport.size
+        self.last_kernel.argument.nccl_ranks = transport.size
         self._incoming = sorted((c for c in program.arrivals if c.travels), key=lambda c: c.step)
         self._side = transport.streams.copies
         self._in_flight: list[torch.Tensor] = []
 
-    def begin(self, call: int, shard: Shard | None) -> None:
-        super().begin(call, shard)
+    def begin(self, frame: Frame, shard: Shard | None) -> None:
+        super().begin(frame, shard)
+        frame.call(self._begin)
+
+    def _begin(self) -> None:
         self._unposted = collections.deque(self._incoming)
         self.transport.streams.follow(self._side, self.stream)
 
-    def send(self, source: torch.Tensor, chunk: Chunk) -> None:
+    def send(self, frame: Frame, source: torch.Tensor, chunk: Chunk) -> None:
+        frame.call(functools.partial(self._send, chunk), source)
+
+    def _send(self, chunk: Chunk, source: torch.Tensor) -> None:
         self._post_until(chunk.step - 1)
         source = source.contiguous()
         self._in_flight.append(source)
@@ -131,18 +139,23 @@ class NcclRound(DeviceRound):
         assert chunk.flag is not None
         return self.transport.event(chunk.flag)
 
-    def wait(self, chunks: Sequence[Chunk]) -> None:
+    def wait(self, frame: Frame, chunks: Sequence[Chunk]) -> None:
         if remote := [chunk for chunk in chunks if chunk.travels]:
-            last = max(remote, key=lambda chunk: chunk.step)
-            self._post_until(last.step)
-            check(cu.cuStreamWaitEvent(self.stream, self._event_of(last), 0))
+            frame.call(functools.partial(self._wait, max(remote, key=lambda chunk: chunk.step)))
 
-    def finish(self, outputs: Sequence[torch.Tensor]) -> None:
-        self.wait(self._incoming)
+    def _wait(self, chunk: Chunk) -> None:
+        self._post_until(chunk.step)
+        check(cu.cuStreamWaitEvent(self.stream, self._event_of(chunk), 0))
+
+    def finish(self, frame: Frame, outputs: Sequence[torch.Tensor]) -> None:
+        self.wait(frame, self._incoming)
+        frame.call(self._compare_plans)
+        super().finish(frame, outputs)
+
+    def _compare_plans(self) -> None:
         base = self.transport.window.base
         plan, plans = base + arguments.Control.plan.offset, base + arguments.Control.entered.offset
         with self.transport.communicator.calls() as handle:
             nccl.all_gather(plan, plans, 4, _BYTES, handle, self._side)
         self.transport.streams.follow(self.stream, self._side)
         self._in_flight.clear()
-        super().finish(outputs)

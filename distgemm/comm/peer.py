@@ -6,7 +6,8 @@ import os
 import torch
 
 from ..cuda import arguments, round_kernels
-from ..cuda.driver import CudaError, Device, Launch
+from ..cuda.driver import CudaError, Device
+from ..cuda.launch import Launch
 from ..launch.descriptors import share_descriptor
 from . import vmm
 from .agreement import Agreement
@@ -89,9 +90,7 @@ class PeerTransport(MappedTransport):
         table = streams.upload(bytes(arguments.Wait()))
         blocks = self.gpu.sms * _BLOCKS_THAT_FILL_AN_SM if self._sms == self.gpu.sms else 1
         flags = arguments.WaitArguments(base, table.data_ptr(), 1)
-        wait = Launch(
-            round_kernels.load(self.gpu, "bfloat16").wait, blocks, flags, overlaps_launch=False
-        )
+        wait = Launch(flags).configure(round_kernels.load(self.gpu, "bfloat16").wait, blocks)
         ballast = torch.empty(_DELAY_BYTES, dtype=torch.uint8, pin_memory=True)
         sink = torch.empty_like(ballast, device=self.device)
 
@@ -105,7 +104,8 @@ class PeerTransport(MappedTransport):
                 copy_rows(target, _ROW_BYTES, source, _ROW_BYTES, 2, width, streams.copies)
             raise_flags([base + flag_offset(1)], streams.copies)
             self.copy_flag(base + flag_offset(0), streams.copies)
-            wait(stream)
+            with streams.using(stream):
+                wait()
             streams.follow(stream, streams.copies)
             copy_rows(block.data_ptr(), 0, base, 0, 1, len(block), stream)
 

@@ -1,6 +1,7 @@
-"""What a backend needs from a transport."""
+"""What an executor needs from a transport."""
 
 import contextlib
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..schedules.program import Buffer, Chunk, Program
-from ..spec.epilogue import Epilogue
+from ..spec.frame import Frame
 from ..spec.scaled_rows import Shard
 from .agreement import Agreement
 
@@ -28,15 +29,16 @@ class Transport(ABC):
         self.agreement, self.device = agreement, device
         self.rank, self.size = agreement.rank, agreement.size
         self.capacity = 0
+        self.turn = threading.Lock()  # held by the thread that is making a call
 
     @property
+    @abstractmethod
     def sms(self) -> int:
         """How many SMs this rank's kernels may use."""
-        return 0
 
+    @abstractmethod
     def current(self) -> contextlib.AbstractContextManager[None]:
         """Makes the rank's device current."""
-        return contextlib.nullcontext() if self.gpu is None else self.gpu.current()
 
     def reserve(self, data_bytes: int) -> None:
         """Makes room on every rank, or raises on every rank. All call with the same size."""
@@ -51,7 +53,8 @@ class Transport(ABC):
     def open(self, program: Program, dtype: torch.dtype) -> "Round": ...
 
     @abstractmethod
-    def is_capturing(self) -> bool: ...
+    def is_capturing(self) -> bool:
+        """The device must be current."""
 
     @abstractmethod
     def drain(self) -> None:
@@ -79,7 +82,7 @@ def chunk_in(memory: torch.Tensor, chunk: Chunk, dtype: torch.dtype) -> torch.Te
 
 
 class Round(ABC):
-    """One program on one transport. It can run many times, each from `begin` to `finish`."""
+    """One program on one transport. The methods that take a frame add steps to it."""
 
     def __init__(self, transport: Transport, program: Program, dtype: torch.dtype) -> None:
         self.transport, self.program, self.dtype = transport, program, dtype
@@ -91,42 +94,26 @@ class Round(ABC):
         return chunk_in(self.transport.memory, chunk, self.dtype)
 
     @abstractmethod
-    def begin(self, call: int, shard: Shard | None) -> None:
+    def begin(self, frame: Frame, shard: Shard | None) -> None:
         """Stages the shard, and makes sure that the peers are done with their memory."""
 
     @abstractmethod
-    def send(self, source: torch.Tensor, chunk: Chunk) -> None:
+    def send(self, frame: Frame, source: torch.Tensor, chunk: Chunk) -> None:
         """Writes a matrix with contiguous rows to another rank's chunk, and raises its flag."""
 
     @abstractmethod
-    def wait(self, chunks: Sequence[Chunk]) -> None:
+    def wait(self, frame: Frame, chunks: Sequence[Chunk]) -> None:
         """Holds later work back until those of the chunks that other ranks send have arrived."""
 
     @abstractmethod
-    def finish(self, outputs: Sequence[torch.Tensor]) -> None:
+    def finish(self, frame: Frame, outputs: Sequence[torch.Tensor]) -> None:
         """Ends the round. If it failed, the outputs become NaN."""
 
-    def send_copies(self, copies: Sequence[Chunk]) -> None:
-        """Sends parts of the staged shard."""
-        staged = self.program.staged
-        assert staged is not None
-        for chunk in copies:
-            self.send(self.view(staged._replace(box=chunk.box)), chunk)
-
-    def add(self, buffer: Buffer, output: torch.Tensor, epilogue: Epilogue) -> None:
-        """Adds the buffer's layers in order, in fp32, and applies the epilogue."""
-        first, *others = self.layers(buffer)
-        total = first.to(torch.float32, copy=True)
-        for layer in others:
-            total += layer
-        epilogue.apply([total], [output])
-
-    def only_transfer(self, call: int) -> None:
-        """Moves a gather's chunks and multiplies nothing, to time the link."""
-        self.begin(call, None)
-        if self.program.departures:
-            self.send_copies(self.program.departures)
-        self.finish([])
+    def send_copies(self, frame: Frame) -> None:
+        """Sends the staged shard where the program copies it."""
+        for chunk in self.program.copies:
+            assert self.program.staged is not None
+            self.send(frame, self.view(self.program.staged._replace(box=chunk.box)), chunk)
 
     def release(self) -> None:  # noqa: B027
         """Called before the round is dropped, possibly while it still runs."""

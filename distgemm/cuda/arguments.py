@@ -9,7 +9,6 @@ MAX_OUTPUTS = MAX_PANELS + 2
 
 TYPES = ("bfloat16", "float16", "float32")
 FP8_TYPE = len(TYPES)
-ACTIVATIONS = (None, "relu", "gelu", "silu", "swiglu")
 
 _Pointer = c_uint64
 _TensorMap = c_uint64 * 16
@@ -169,9 +168,12 @@ class Span(ctypes.Structure):
     _fields_ = [*_all(c_uint64, "start end"), *_all(c_int, "block warp kind first second")]
 
 
+_GemmStorage = ctypes.c_uint8 * (ctypes.sizeof(GemmArguments) + 64)
+
+
 def aligned_gemm_arguments() -> GemmArguments:
     """The driver edits tensor maps in place only at multiples of 64 bytes."""
-    storage = (ctypes.c_uint8 * (ctypes.sizeof(GemmArguments) + 64))()
+    storage = _GemmStorage()
     return GemmArguments.from_buffer(storage, -ctypes.addressof(storage) % 64)
 
 

@@ -1,7 +1,6 @@
-"""Devices, loaded kernels and launches, through the driver API."""
+"""Devices and loaded kernels, through the driver API."""
 
 import contextlib
-import ctypes
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,7 @@ from cuda.bindings import driver as cu
 
 from ..errors import DistGemmError
 
-_SUCCESS = cu.CUresult.CUDA_SUCCESS
+SUCCESS = cu.CUresult.CUDA_SUCCESS
 _ALREADY_CURRENT = contextlib.nullcontext()
 
 
@@ -21,7 +20,7 @@ class CudaError(DistGemmError):
 
 def check(outcome: tuple[Any, ...]) -> Any:
     """Returns what a driver call gave, or raises."""
-    if outcome[0] != _SUCCESS:
+    if outcome[0] != SUCCESS:
         text = cu.cuGetErrorString(outcome[0])[1]
         raise CudaError(f"{outcome[0].name}: {text.decode() if text else 'no description'}")
     return outcome[-1] if len(outcome) <= 2 else outcome[1:]
@@ -42,7 +41,7 @@ class Device:
     def current(self) -> contextlib.AbstractContextManager[None]:
         """Makes the device current. A new thread, such as autograd's, may have no context yet."""
         status, active = cu.cuCtxGetDevice()
-        if status == _SUCCESS and int(active) == self.index:
+        if status is SUCCESS and int(active) == self.index:
             return _ALREADY_CURRENT
         return self._pushed()
 
@@ -90,6 +89,7 @@ class Kernel:
 
     def __init__(self, module: Any, name: str, threads: int, shared_bytes: int = 0) -> None:
         self.function = check(cu.cuModuleGetFunction(module, name.encode()))
+        self.device = int(check(cu.cuCtxGetDevice()))
         self.threads, self.shared_bytes = threads, shared_bytes
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         check(cu.cuFuncSetAttribute(self.function, limit, shared_bytes))
@@ -112,32 +112,6 @@ class Kernel:
         return int(
             check(cu.cuOccupancyMaxActiveClusters(self.function, self.configure(cluster_size)))
         )
-
-
-class Launch:
-    """A kernel, its grid and its one argument, ready to be launched many times.
-
-    With `overlaps_launch` it may start while the kernel before it ends, and waits for that itself.
-    """
-
-    def __init__(
-        self, kernel: Kernel, blocks: int, argument: ctypes.Structure, *, overlaps_launch: bool
-    ) -> None:
-        self._function = kernel.function
-        self._config = kernel.configure(blocks, overlaps_launch=overlaps_launch)
-        self._argument = argument
-        self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(argument))
-        self._address = ctypes.addressof(self._pointers)
-        self._stream = 0
-
-    def use(self, kernel: Kernel) -> None:
-        """Another build of the same kernel."""
-        self._function = kernel.function
-
-    def __call__(self, stream: int) -> None:
-        if stream != self._stream:
-            self._config.hStream = self._stream = stream
-        check(cu.cuLaunchKernelEx(self._config, self._function, self._address, 0))
 
 
 def load_module(cubin: bytes) -> Any:

@@ -4,11 +4,11 @@ import contextlib
 import functools
 import hashlib
 import os
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .. import files
 from ..errors import DistGemmError
 from .arguments import layout_assertions
 
@@ -58,10 +58,10 @@ def _nvrtc() -> Any:
 
 def compile_recipe(recipe: Recipe) -> tuple[bytes, str]:
     """Returns the cubin and the compiler's log. Needs no GPU, and releases the GIL."""
-    nvrtc, files = _nvrtc(), _files()
-    names = [name.encode() for name in files]
+    nvrtc, sources = _nvrtc(), _files()
+    names = [name.encode() for name in sources]
     _, program = nvrtc.nvrtcCreateProgram(
-        recipe.source().encode(), b"distgemm.cu", len(files), list(files.values()), names
+        recipe.source().encode(), b"distgemm.cu", len(sources), list(sources.values()), names
     )
     try:
         options = [option.encode() for option in recipe.options()]
@@ -95,7 +95,7 @@ def cached_cubin(recipe: Recipe) -> bytes:
     cubin, _ = compile_recipe(recipe)
     if usable:
         try:
-            write_atomically(path, hashlib.sha256(cubin).digest() + cubin)
+            files.replace(path, hashlib.sha256(cubin).digest() + cubin, mode=0o600)
         except OSError as error:
             warnings.warn(f"cannot add to the kernel cache: {error.strerror}", stacklevel=1)
     return cubin
@@ -114,13 +114,3 @@ def is_private(folder: Path) -> bool:
         stacklevel=1,
     )
     return False
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".partial-")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)

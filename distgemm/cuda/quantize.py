@@ -7,8 +7,9 @@ import torch
 from ..spec.dtypes import name_of
 from ..spec.encoding import SCALE_BLOCK, blocks_in
 from .arguments import TYPES, QuantizeArguments
-from .driver import Device, Kernel, Launch, get_device, load_module
+from .driver import Device, Kernel, get_device, load_module
 from .jit import Recipe, cached_cubin
+from .launch import Launch
 from .swiglu import suits as _counts_in_vectors
 
 _THREADS, _VECTOR = 256, 8
@@ -63,5 +64,5 @@ def quantize(
     with device.current():
         kernel = _load(device, name_of(tensor.dtype), name_of(dtype), blocked)
         blocks = blocks_in(rows * segments * _team(blocked), _THREADS)
-        Launch(kernel, blocks, fields, overlaps_launch=False)(device.stream())
+        Launch(fields).configure(kernel, blocks)()
     return values, scales.movedim(0, -1) if blocked else scales.view(*leading, 1)

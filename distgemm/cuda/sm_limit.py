@@ -1,6 +1,6 @@
 """A process-wide limit on the SMs that distgemm's kernels use."""
 
-_limit: int | None = None
+limit: int | None = None  # read it as `sm_limit.limit`
 
 
 class limit_sms:  # noqa: N801
@@ -11,22 +11,14 @@ class limit_sms:  # noqa: N801
     """
 
     def __init__(self, count: int | None) -> None:
-        global _limit
+        global limit
         if count is not None and (type(count) is not int or count < 1):
             raise ValueError(f"count must be a positive integer or None, not {count!r}")
-        self._previous, _limit = _limit, count
+        self._previous, limit = limit, count
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *exception: object) -> None:
-        global _limit
-        _limit = self._previous
-
-
-def current() -> int | None:
-    return _limit
-
-
-def sms_within_limit(available: int) -> int:
-    return available if _limit is None else min(available, _limit)
+        global limit
+        limit = self._previous

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,10 +17,12 @@ class Streams:
 
     def __init__(self, device: Device) -> None:
         self.device = device
+        self.turn = threading.Lock()  # held by the thread that is making a call
         self._event = new_event()
-        self._last: dict[int | None, int] = {}
+        self.last: dict[int | None, int] = {}
         self.copies = self.new_stream()
         self._set_up = self.new_stream()
+        self._set_up_in_torch = torch.cuda.get_stream_from_external(self._set_up, device.index)
 
     def new_stream(self) -> int:
         highest = check(cu.cuCtxGetStreamPriorityRange())[1]
@@ -38,20 +41,20 @@ class Streams:
 
     def take_turn(self, stream: int, capture: int | None) -> None:
         """Orders a round after the one issued before it, eagerly or in the same capture."""
-        previous = self._last.get(capture)
+        previous = self.last.get(capture)
         if previous == stream:
             return
         if previous is None:
-            self._last = {key: value for key, value in self._last.items() if key is None}
+            self.last = {key: value for key, value in self.last.items() if key is None}
         elif capture_id(previous) == capture:
             self.follow(stream, previous)
-        self._last[capture] = stream
+        self.last[capture] = stream
 
     def upload(self, content: bytes | bytearray) -> torch.Tensor:
         """Returns once the bytes are on the device, also while the user captures a graph."""
         host = torch.frombuffer(bytearray(content or b"\0"), dtype=torch.uint8)
-        with beside_capture(), self.using(self._set_up):
-            return host.to(torch.device("cuda", self.device.index))
+        with beside_capture(), self._set_up_in_torch:
+            return host.to(self._set_up_in_torch.device)
 
     def delay_uploads(self, stream: int) -> None:
         self.follow(self._set_up, stream)

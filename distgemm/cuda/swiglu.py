@@ -6,9 +6,11 @@ import torch
 
 from ..spec.dtypes import name_of
 from .arguments import TYPES, SwigluArguments
-from .driver import Device, Kernel, Launch, get_device, load_module
+from .driver import Device, Kernel, get_device, load_module
 from .jit import Recipe, cached_cubin
+from .launch import Launch
 
+ACTIVATION = "swiglu"
 _THREADS = 256
 _VECTORS_PER_BLOCK = 2 * _THREADS
 
@@ -42,4 +44,4 @@ def backward(
     fields = SwigluArguments(*addresses, vectors, gate.shape[-1] * gate.element_size() // 16)
     with device.current():
         kernel, blocks = _load(device, name_of(gate.dtype)), -(-vectors // _VECTORS_PER_BLOCK)
-        Launch(kernel, blocks, fields, overlaps_launch=False)(device.stream())
+        Launch(fields).configure(kernel, blocks)()

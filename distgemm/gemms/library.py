@@ -29,7 +29,7 @@ def multiply(
     )
     for index, (b, product) in enumerate(zip(bs, products, strict=True)):
         form = _product if encoding.offsets is None else _grouped_product
-        form(a, b, product, encoding.of_panels([index]))
+        form(a, b, product, encoding.of_panels([index]) if scaled else encoding)
     if not direct:
         epilogue.apply(products, outputs)
 

@@ -8,8 +8,7 @@ from torch import nn
 from torch.distributed.tensor import Shard
 
 from ..functional import mixture_of_experts
-from ..ops.distributed import check_group
-from ..runtime.group import Group
+from ..runtime.group import Group, check_group
 from .forward import Layout, install, marked
 from .graph import Kind
 from .layers import Device, ParallelModule, allocate

@@ -9,8 +9,7 @@ from torch import nn
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from .. import functional
-from ..ops.distributed import check_group
-from ..runtime.group import Group
+from ..runtime.group import Group, check_group
 from .forward import Layout, Sizes, can_share_input, install, linear, multiply
 from .parameters import Loader, local, own_part, shell, wrap
 

@@ -16,8 +16,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from .. import functional
 from ..errors import MismatchError
-from ..ops.distributed import check_group
-from ..runtime.group import Group
+from ..runtime.group import Group, check_group
 from . import huggingface
 from .forward import Layout, embedding, install, layout_of, linear, marked
 from .fp8 import Model

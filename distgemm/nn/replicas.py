@@ -16,8 +16,7 @@ from torch.utils.hooks import unserializable_hook
 
 from .. import functional
 from ..errors import DistGemmError
-from ..ops.distributed import check_group
-from ..runtime.group import Group
+from ..runtime.group import Group, check_group
 from .graph import Kind, uses
 from .parameters import Loader, OnGroup, local, place
 

@@ -1,1 +1,1 @@
-"""The operations: each checks its arguments, and binds them to a launch."""
+"""The operations: each checks its call, resolves it among the ranks, and knows its shapes."""

@@ -1,32 +1,33 @@
 """A mixture of experts, forward and backward. Each pass is one round, in slabs of tokens."""
 
-import marshal
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from ..autograd.swiglu import swiglu_backward
 from ..errors import MismatchError
-from ..gemms.local import run_locally
+from ..gemms import gating
+from ..gemms.hopper.config import default_sent_type
 from ..runtime.group import Group
 from ..runtime.pipeline import Pipeline
-from ..runtime.planner import Plan
+from ..runtime.runtime import run_locally
+from ..runtime.task import Plan
 from ..schedules import slabs
 from ..schedules.program import Chunking, Problem
+from ..spec import signature
 from ..spec.dtypes import DTYPES, is_supported, name_of
-from ..spec.encoding import Encoding
-from ..spec.epilogue import Epilogue
-from ..spec.work import Work
-from . import signature
+from ..spec.spec import describe
+from .local import GroupedGemm
 from .routing import Routes, Tokens, pack, packed_width, padded
+
+ACTIVATION = "swiglu"
 
 # Each slab reads every expert's weights again, which this many rows of each hide.
 _ROWS_PER_EXPERT = 512
 _MOST_SLABS = 4  # each costs the host a score of launches
-_REPORTED_AS = "all_gather_gemm"  # a call's id has room for the four operations only
 
 
 class Inputs(NamedTuple):
@@ -86,13 +87,15 @@ class _Pass:
         try:
             inputs.check(group.device)
         except (TypeError, ValueError) as error:
-            signature.reject(runtime.agreement, _REPORTED_AS, error)
+            runtime.reject(error)
         self._experts, _, self._hidden = inputs.gate.shape
         self._top_k = inputs.indices.shape[1]
+        # The type of the partial sums. Tokens share their round, and travel as its words.
+        dtype = name_of(inputs.x.dtype)
+        self.sent = DTYPES[default_sent_type(dtype, dtype) if group.size > 1 else dtype]
         self._agree(name, count)
 
-        backend = runtime.backend_for(name_of(inputs.x.dtype))
-        self._multiply = runtime.multiply_on(backend)
+        self._backend = backend = runtime.backend_for(name_of(inputs.x.dtype))
         self._count = count or slabs_for(sum(sizes) * self._top_k, self._experts)
         self._count = max(1, min(self._count, max(sizes))) if group.size > 1 else 1
         why = "slabs of tokens, " + ("as asked for" if count else "by the rows of each expert")
@@ -102,37 +105,41 @@ class _Pass:
 
     def _agree(self, name: str, count: int | None) -> None:
         x = self._inputs.x
-        shared = {
-            "dtype": name_of(x.dtype),
-            "hidden_size": self._hidden,
-            "num_experts": self._experts,
-            "top_k": self._top_k,
-            "sizes": list(self._sizes),
-            "slabs": count,
-            "being captured in a graph": self.runtime.transport.is_capturing(),
-        }
-        local = signature.Local((len(x),), (), (), given=[], sms=0, blocked=False)
-        message = marshal.dumps((name, shared, tuple(local)), 2)
-        _, ranks = signature.compare(self.runtime.agreement.exchange(message, _REPORTED_AS))
-        if (held := [rank.a_shape[0] for rank in ranks]) != shared["sizes"]:
-            raise MismatchError(
-                f"{name}: the ranks hold {held} tokens, not sizes={shared['sizes']}"
-            )
+        shared = signature.Shared(
+            dtype=name_of(x.dtype),
+            hidden_size=self._hidden,
+            num_experts=self._experts,
+            top_k=self._top_k,
+            sizes=list(self._sizes),
+            slabs=count,
+            capturing=self.runtime.transport.is_capturing(),
+        )
+        message = signature.encode(name, shared, len(x))
+        _, held = signature.compare(self.runtime.agreement.exchange(message, "MixtureOfExperts"))
+        if held != shared.sizes:
+            raise MismatchError(f"{name}: the ranks hold {held} tokens, not sizes={shared.sizes}")
 
-    def pipeline(self, vectors: int, result_width: int) -> Pipeline:
+    @contextlib.contextmanager
+    def pipeline(self, vectors: int, result_width: int) -> Iterator[Pipeline]:
         """For tokens of so many vectors. It may grow the group's memory."""
         problem = Problem("scatter", self._sizes, result_width, regathers=True)
-        round, dtype = None, self._inputs.x.dtype
+        transport, dtype, program = self.runtime.transport, self.sent, None
         if problem.ranks > 1 and problem.whole.area:
-            width = packed_width(self._top_k, self._hidden, vectors, dtype)
-            round = self.runtime.open(slabs.build(problem, self._count, width), dtype)
-        return Pipeline(round, slabs.cut(problem, self._count), self.runtime.agreement.call)
+            width = packed_width(self._top_k, self._hidden, vectors, self._inputs.x.dtype)
+            width = width * self._inputs.x.itemsize // dtype.itemsize
+            programs = slabs.build(problem, self._count, width)
+            transport.reserve(max(each.elements for each in programs) * dtype.itemsize)
+            program = programs[transport.rank]
+        with self.runtime.poisoning_on_error():
+            round = None if program is None else transport.open(program, dtype)
+            yield Pipeline(round, slabs.cut(problem, self._count))
 
     def pack(self, *vectors: torch.Tensor) -> torch.Tensor:
-        return pack(vectors, self._inputs.indices, self._inputs.weights, self._experts)
+        rows = pack(vectors, self._inputs.indices, self._inputs.weights, self._experts)
+        return rows.view(self.sent)
 
     def unpack(self, rows: torch.Tensor) -> tuple[Tokens, Routes]:
-        tokens = Tokens(rows, self._top_k, self._hidden)
+        tokens = Tokens(rows.view(self._inputs.x.dtype), self._top_k, self._hidden)
         return tokens, Routes(tokens.indices, self._experts)
 
     def for_each_route(self, width: int) -> torch.Tensor:
@@ -144,14 +151,17 @@ class _Pass:
         bs: Sequence[torch.Tensor],
         routes: Routes,
         preactivations: Sequence[torch.Tensor] = (),
+        dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
         """A grouped GEMM on the group's backend and SMs. Two `bs` are a swiglu's."""
-        groups = () if bs[0].dim() == 3 else (self._experts,)
-        result = a.new_empty((*groups, len(a), bs[0].shape[-1]))
-        activation = "swiglu" if len(bs) == 2 else None
-        epilogue = Epilogue(activation=activation, encoding=Encoding(offsets=routes.ends))
-        run_locally(self._multiply, Work(a, bs, [result, *preactivations], epilogue))
-        return result
+        keywords: dict[str, object] = {"activation": ACTIVATION if len(bs) == 2 else None}
+        keywords["out_dtype"] = dtype
+        if preactivations:
+            keywords["out"] = [torch.empty_like(preactivations[0]), *preactivations]
+        options = {"return_preactivations": bool(preactivations)}
+        b = bs if len(bs) == 2 else bs[0]
+        spec, tensors = describe("grouped_gemm", a, b, keywords, options, [("offs", routes.ends)])
+        return run_locally(GroupedGemm, spec, tensors, self._backend, self.runtime.transport.sms)[0]
 
 
 @torch.no_grad()
@@ -159,21 +169,22 @@ def forward(
     inputs: Inputs, group: Group, sizes: Sequence[int], count: int | None, keeps: bool
 ) -> list[torch.Tensor]:
     """The result, and with `keeps` the two pre-activations, sorted within each of `count` slabs."""
-    call = _Pass("MixtureOfExperts", inputs, group, sizes, count)
     x, _, _, gate, up, down = inputs
-    pipeline = call.pipeline(1, x.shape[1])
 
     def apply_experts(rows: torch.Tensor, place: slice) -> torch.Tensor:
         tokens, routes = call.unpack(rows)
         own = [whole[place].flatten(0, 1) for whole in kept]
         hidden = call.multiply(routes.spread(tokens.vector(0)), [gate.mT, up.mT], routes, own)
         hidden.mul_(routes.sort(tokens.weights[..., None]))  # here a rank has the fewest features
-        return routes.unsort(call.multiply(hidden, [down.mT], routes)).sum(1, dtype=x.dtype)
+        partial = call.multiply(hidden, [down.mT], routes, dtype=call.sent)
+        return routes.unsort(partial).sum(1, dtype=call.sent)
 
-    with call.runtime.poison_on_error, call.runtime.transport.current():
-        kept = [call.for_each_route(gate.shape[1]) for _ in range(2 * keeps)]
-        pipeline.run(call.pack(x), apply_experts)
-        return [pipeline.finish(), *kept]
+    with group.runtime.turn():
+        call = _Pass("MixtureOfExperts", inputs, group, sizes, count)
+        with call.pipeline(1, x.shape[1]) as pipeline:
+            kept = [call.for_each_route(gate.shape[1]) for _ in range(2 * keeps)]
+            pipeline.run(call.pack(x), apply_experts)
+            return [pipeline.finish().to(x.dtype), *kept]
 
 
 @torch.no_grad()
@@ -188,11 +199,9 @@ def backward(
 ) -> list[torch.Tensor]:
     """The gradients of `x` and the routing weights side by side, then those of the experts."""
     name = f"the backward pass of {'trained' if trains_experts else 'frozen'} experts"
-    call = _Pass(name, inputs, group, sizes, count)
     x, indices, _, gate, up, down = inputs
     widths = [x.shape[1], indices.shape[1]]
     vectors = [grad, x] if trains_experts else [grad]
-    pipeline = call.pipeline(len(vectors), padded(sum(widths)))
 
     def differentiate(rows: torch.Tensor, place: slice) -> torch.Tensor:
         tokens, routes = call.unpack(rows)
@@ -201,17 +210,21 @@ def backward(
         grad_hidden = call.multiply(routes.spread(tokens.vector(0)), [down], routes)
         grad_weights = (grad_hidden.float() * hidden).sum(1, keepdim=True)
         grad_weights.masked_fill_(weights.isnan(), torch.nan)  # an index was out of range
-        grad_joined = swiglu_backward(grad_hidden.mul_(weights), of_gate, of_up)
+        grad_joined = gating.backward(ACTIVATION, grad_hidden.mul_(weights), of_gate, of_up)
         if trains_experts:
             routes.unsort(grad_joined, out=all_grad_joined[place])
             routes.unsort(hidden.mul_(weights), out=all_hidden[place])
         partial = rows.new_empty((len(rows), padded(sum(widths))))
         of_x, of_weights = torch.split(partial[:, : sum(widths)], widths, 1)
-        torch.sum(routes.unsort(call.multiply(grad_joined, [joined], routes)), 1, out=of_x)
+        of_routes = call.multiply(grad_joined, [joined], routes, dtype=call.sent)
+        torch.sum(routes.unsort(of_routes), 1, out=of_x)
         of_weights.copy_(routes.unsort(grad_weights)[..., 0])
         return partial
 
-    with call.runtime.poison_on_error, call.runtime.transport.current():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(group.runtime.turn())
+        call = _Pass(name, inputs, group, sizes, count)
+        pipeline = stack.enter_context(call.pipeline(len(vectors), padded(sum(widths))))
         joined, features = torch.cat([gate, up], 1), gate.shape[1] * trains_experts
         all_grad_joined, all_hidden = map(call.for_each_route, (2 * features, features))
         rows = pipeline.run(call.pack(*vectors), differentiate)
@@ -223,4 +236,4 @@ def backward(
             grads = [call.multiply(half.T, [spread], routes) for half in halves]
             spread = routes.spread(tokens.vector(0))
             grads.append(call.multiply(spread.T, [routes.sort(all_hidden)], routes))
-        return [pipeline.finish([grad.flatten(0, 1) for grad in grads]), *grads]
+        return [pipeline.finish([grad.flatten(0, 1) for grad in grads]).to(x.dtype), *grads]

@@ -1,255 +1,283 @@
-"""Checks a call's arguments, as far as one rank can on its own."""
+"""What all operations check alike, as far as one rank can on its own."""
 
-import numbers
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any, TypedDict
+import collections
+import itertools
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from ..cuda.arguments import ACTIVATIONS
-from ..spec.dtypes import DTYPES, is_fp8, is_supported, result_dtype
+from ..comm.agreement import MAX_MESSAGE_BYTES
+from ..gemms.hopper.config import Variant, form_of
+from ..runtime.call import Agreed, Call, Site
+from ..schedules import SCHEDULES
+from ..schedules.program import Collective
+from ..spec import signature
+from ..spec.activations import ACTIVATIONS
+from ..spec.dtypes import DTYPES, is_fp8, is_supported, name_of, result_dtype
 from ..spec.encoding import PLAIN, Encoding
-from ..spec.sparse import SparseWeight
+from ..spec.frame import Allocation, Frame, misalignment
+from ..spec.signature import Messages, Shared
+from ..spec.spec import Layout, Shape, Spec, check_choice, having, index_in
 from .scales import encode_scales
 
-Shape = tuple[int, ...]
-Tensors = torch.Tensor | Sequence[torch.Tensor]
-Weight = torch.Tensor | SparseWeight
-Weights = Weight | Sequence[Weight]
+# Asking whether all ranks have the memory takes another exchange, which such calls do not notice.
+LARGE_BYTES = 64 << 20
 
-_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+Given = list[tuple[str, int, Shape]]  # an argument's name, the result that it must fit, its shape
 
 
-class Keywords(TypedDict, total=False):
-    """What every operation takes besides its operands."""
+class Own(NamedTuple):
+    """The part of a signature that may differ between ranks."""
 
-    bias: torch.Tensor | Sequence[torch.Tensor | None] | None
-    c: torch.Tensor | None
-    alpha: float
-    beta: float | None
-    activation: str | None
-    out: Tensors | None
-    out_dtype: torch.dtype | None
-    a_scale: torch.Tensor | None
-    b_scale: Tensors | None
-    amax: torch.Tensor | None
+    a_shape: Shape
+    b_shape: Shape
+    widths: Shape
+    given: Given
+    sms: int
+    blocked: bool  # whether its scales change along K
 
 
-def _tensor(
-    name: str, value: Any, device: torch.device | None, *, may_be_fp8: bool = False
-) -> torch.Tensor:
-    if type(value) is not torch.Tensor:
-        if not isinstance(value, torch.Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-        if type(value).__torch_dispatch__ is not _PLAIN_DISPATCH:
-            raise TypeError(f"{name} must be a plain tensor, not a {type(value).__name__}")
-    if value.layout is not torch.strided:
-        raise TypeError(f"{name} must be dense, but has layout {value.layout}")
-    if not (is_supported(value.dtype) or (may_be_fp8 and is_fp8(value.dtype))):
-        raise TypeError(f"{name} has dtype {value.dtype}; use one of {', '.join(DTYPES)}")
-    if device is not None and value.device != device:
-        raise ValueError(f"{name} is on {value.device}, but the call runs on {device}")
-    return value.detach() if value.requires_grad else value
+class Operands(Call):
+    """A call's tensors, as placeholders. An operation that multiplies nothing has no `bs`."""
 
+    batched = False
+    any_dtype = ""  # the argument whose dtype the operation checks itself
 
-def _is_unaligned(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and tensor.data_ptr() % 16 != 0
-
-
-def _check_writable(name: str, tensor: torch.Tensor) -> None:
-    if any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
-        raise ValueError(f"{name} is an expanded tensor, whose elements share memory")
-    if tensor.is_inference() and not torch.is_inference_mode_enabled():
-        raise ValueError(f"{name} was made in inference mode, and cannot be written outside it")
-
-
-def _number(name: str, value: object) -> float:
-    if type(value) is not float and not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a real number, not {type(value).__name__}")
-    return float(value)
-
-
-def _named(name: str, value: Any, count: int) -> list[tuple[str, Any]]:
-    """An argument that has an entry for each `b`, or for each result."""
-    if not isinstance(value, list | tuple):
-        if count != 1:
-            raise ValueError(f"{name} must be a list of {count}, like b")
-        return [(name, value)]
-    if len(value) != count:
-        raise ValueError(f"{name} has {len(value)} entries, but needs {count}")
-    return [(f"{name}[{index}]", entry) for index, entry in enumerate(value)]
-
-
-def check_dim(dim: object, ndim: int, of: str) -> int:
-    if type(dim) is not int or not -ndim <= dim < ndim:
-        raise ValueError(f"dim must index the {ndim} dimensions of {of}, but is {dim!r}")
-    return dim % ndim
-
-
-def check_sizes(sizes: Any, ranks: int) -> Shape | None:
-    if sizes is None:
-        return None
-    try:
-        checked = tuple(map(operator.index, sizes))
-    except TypeError:
-        raise TypeError(f"sizes must be a sequence of integers, not {sizes!r:.200}") from None
-    if len(checked) != ranks or min(checked) < 0:
-        raise ValueError(f"sizes must be {ranks} non-negative integers, not {list(checked)}")
-    return checked
-
-
-def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if not (value is None or isinstance(value, str)) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-
-
-class Operands:
-    """Raises TypeError or ValueError, naming the argument. With no `device`, `a` sets it."""
-
-    def __init__(
-        self,
-        a: torch.Tensor,
-        b: Weights,
-        device: torch.device | None,
-        *,
-        batched: bool = False,
-        return_preactivations: bool = False,
-        bias: torch.Tensor | Sequence[torch.Tensor | None] | None = None,
-        c: torch.Tensor | None = None,
-        alpha: float = 1.0,
-        beta: float | None = None,
-        activation: str | None = None,
-        out: Tensors | None = None,
-        out_dtype: torch.dtype | None = None,
-        a_scale: torch.Tensor | None = None,
-        b_scale: Tensors | None = None,
-        amax: torch.Tensor | None = None,
-    ) -> None:
-        self.a = _tensor("a", a, device, may_be_fp8=True)
-        self.device = device or self.a.device
+    def __init__(self, spec: Spec, layouts: Sequence[Layout], site: Site) -> None:
+        super().__init__(spec, layouts, site)
+        self.device, self.frame = site.device or layouts[0].device, Frame()
+        self._names, self._layouts = spec.roles.split(","), layouts
+        self._roles = collections.defaultdict[str, list[tuple[str, torch.Tensor]]](list)
+        for name, layout in zip(self._names, layouts, strict=True):
+            self._roles[name.partition("[")[0]].append((name, self._argument(name, layout)))
+        self.a = self._roles[self._names[0]][0][1]
         if self.a.dim() == 0 or self.device.type not in ("cpu", "cuda"):
             raise ValueError("a must have at least one dimension, and be on the CPU or a CUDA GPU")
-        self.b_is_list = isinstance(b, list | tuple)
         self.encoding = PLAIN
-        self.sides: list[torch.Tensor] = []  # the encoding's tensors, as the caller gave them
-        self.bs = self._check_bs(b, batched)
-        if is_fp8(self.a.dtype) or a_scale is not None or b_scale is not None:
-            self.encoding = self._check_scales(a_scale, b_scale)
+        self.bs = self._check_bs()
+        if self.bs and (is_fp8(self.a.dtype) or self._roles["a_scale"] or self._roles["b_scale"]):
+            self.encoding = self._check_scales()
+        check_choice("activation", spec.activation, tuple(ACTIVATIONS))
+        self.gated = ACTIVATIONS[spec.activation].gated
+        self.widths = self._check_widths()
+        self.given: Given = []
+        self.c, self.biases = self._check_c(), self._check_biases()
+        self.outs = [out for _, out in self._roles["out"]]
+        self.given += [(name, index_in(name), tuple(out.shape)) for name, out in self._roles["out"]]
+        self.out_dtype, self.amax = self._check_out_dtype(), self.single("amax")
+        if self.amax is not None and (self.amax.dtype != torch.float32 or self.amax.numel() != 1):
+            raise ValueError("amax must be a float32 tensor of one element")
+        if self.outs or self.amax is not None:
+            self._check_writes()
+        self.check()
 
-        check_choice("activation", activation, ACTIVATIONS)
-        self.activation, self.gated = activation, activation == "swiglu"
-        self.widths = tuple([b.shape[-1] for b in self.bs])
-        if self.gated:
-            if len(self.bs) != 2 or self.widths[0] != self.widths[1]:
-                raise ValueError("activation='swiglu' needs b=[gate, up], both of one shape")
-            self.widths = self.widths[:1] * (3 if return_preactivations else 1)
-        elif return_preactivations:
-            raise ValueError("return_preactivations needs activation='swiglu'")
+    @abstractmethod
+    def check(self) -> None:
+        """What is particular to the operation."""
 
-        self.alpha, self.beta = (
-            _number("alpha", alpha),
-            1.0 if beta is None else _number("beta", beta),
-        )
-        self.c = None if c is None else _tensor("c", c, self.device)
-        if c is None and beta not in (None, 0):
-            raise ValueError(f"beta is {beta}, but there is no c for it to scale")
-        if c is not None and len(self.bs) > 1:
-            raise ValueError("c cannot be combined with several b")
-        # The shapes that must fit the result: the argument's name, which result, and the shape.
-        self.given: list[tuple[str, int, Shape]] = [] if c is None else [("c", 0, tuple(c.shape))]
-        if self.beta == 0:
-            self.c = None  # as in BLAS, it is then not read, NaN or not
-        self.biases = () if bias is None else self._check_biases(bias)
-        self.outs = () if out is None else self._check_outs(out)
-        self.out_dtype = self._check_out_dtype(out_dtype)
-        self.amax = None if amax is None else self._check_amax(amax)
+    @staticmethod
+    @abstractmethod
+    def fake(spec: Spec, tensors: Sequence[torch.Tensor], rank: int, ranks: int) -> list[Any]:
+        """Empty results, all but the amax, for a compiler. The shapes may be symbolic."""
 
-    def _check_bs(self, b: Any, batched: bool) -> list[torch.Tensor]:
-        if self.b_is_list and not b:
-            raise ValueError("b is an empty list")
-        bs, compressed, a = [], [], self.a
-        for name, entry in _named("b", b, len(b) if self.b_is_list else 1):
-            if isinstance(entry, SparseWeight):
-                self.sides.append(blocks := _tensor(name, entry.blocks, self.device))
-                compressed.append(blocks.clone() if _is_unaligned(blocks) else blocks)
-                entry = compressed[-1].as_strided(entry.shape, (0, 0))
-            bs.append(matrix := _tensor(name, entry, self.device, may_be_fp8=True))
-            if matrix.dtype != a.dtype and not (is_fp8(matrix.dtype) and is_fp8(a.dtype)):
-                raise TypeError(f"{name} has dtype {matrix.dtype}, but a has {a.dtype}")
-            if matrix.dtype != bs[0].dtype or len(compressed) not in (0, len(bs)):
+    def single(self, role: str) -> torch.Tensor | None:
+        return self._roles[role][0][1] if self._roles[role] else None
+
+    def _argument(self, name: str, layout: Layout) -> torch.Tensor:
+        may_be_fp8 = name in ("a", "b") or name.startswith("b[")
+        dtype = layout.dtype
+        if not (is_supported(dtype) or (may_be_fp8 and is_fp8(dtype)) or name == self.any_dtype):
+            raise TypeError(f"{name} has dtype {dtype}; use one of {', '.join(DTYPES)}")
+        if layout.device != self.device:
+            raise ValueError(f"{name} is on {layout.device}, but the call runs on {self.device}")
+        return self.frame.argument(Allocation(*layout[:3]), layout.misalignment)
+
+    def _check_bs(self) -> list[torch.Tensor]:
+        bs, compressed, a, shapes = [], [], self.a, self.spec.sparse_shapes
+        for index, (name, b) in enumerate(self._roles["b"]):
+            if shapes:
+                compressed.append(self.frame.copy_of(b) if misalignment(b) else b)
+                b = compressed[-1].as_strided(shapes[2 * index : 2 * index + 2], (0, 0))
+            bs.append(b)
+            if b.dtype != a.dtype and not (is_fp8(b.dtype) and is_fp8(a.dtype)):
+                raise TypeError(f"{name} has dtype {b.dtype}, but a has {a.dtype}")
+            if b.dtype != bs[0].dtype:
                 raise TypeError(f"{name} and b[0] must have one dtype, and both be sparse or dense")
-            if matrix.dim() != 2 and not (batched and matrix.dim() > 2):
-                raise ValueError(f"{name} must be a matrix, but has shape {tuple(matrix.shape)}")
-            if len(bs) > 1 and matrix.shape[:-1] != bs[0].shape[:-1]:
+            if b.dim() != 2 and not (self.batched and b.dim() > 2):
+                raise ValueError(f"{name} must be a matrix, but has shape {tuple(b.shape)}")
+            if index and b.shape[:-1] != bs[0].shape[:-1]:
                 raise ValueError(f"{name} and b[0] may differ only in their last dimension")
         if compressed:
             self.encoding = Encoding(compressed=tuple(compressed))
+        self.dtype = name_of(a.dtype) if bs else ""
         return bs
 
-    def _check_scales(self, a_scale: Any, b_scale: Any) -> Encoding:
+    @property
+    def b_is_list(self) -> bool:
+        return "b[0]" in self._names
+
+    def _check_scales(self) -> Encoding:
         if not is_fp8(self.a.dtype):
             raise TypeError(f"a_scale and b_scale are for FP8 operands, but a has {self.a.dtype}")
-        if a_scale is None or b_scale is None:
+        if (a_scale := self.single("a_scale")) is None or not self._roles["b_scale"]:
             raise ValueError("FP8 operands need a_scale and b_scale; distgemm.quantize makes them")
-        of_a = _tensor("a_scale", a_scale, self.device)
-        named = _named("b_scale", b_scale, len(self.bs))
-        of_bs = [(name, _tensor(name, entry, self.device)) for name, entry in named]
-        self.sides = [of_a, *(scale for _, scale in of_bs)]
-        return encode_scales(self.a, self.bs, of_a, of_bs)
+        if len(self._roles["b_scale"]) != len(self.bs):
+            raise ValueError(f"b_scale must be a list of {len(self.bs)}, like b")
+        return encode_scales(self.frame, self.a, self.bs, a_scale, self._roles["b_scale"])
 
-    def _check_amax(self, amax: torch.Tensor) -> torch.Tensor:
-        _tensor("amax", amax, self.device)
-        if amax.dtype != torch.float32 or amax.numel() != 1:
-            raise ValueError("amax must be a float32 tensor of one element")
-        _check_writable("amax", amax)
-        return amax.detach()
+    def _check_widths(self) -> Shape:
+        widths, spec = tuple([b.shape[-1] for b in self.bs or [self.a]]), self.spec
+        if self.gated:
+            if len(widths) != 2 or widths[0] != widths[1]:
+                raise ValueError(
+                    f"activation={spec.activation!r} needs b=[gate, up], both of one shape"
+                )
+            return widths[:1] * (3 if spec.return_preactivations else 1)
+        if spec.return_preactivations:
+            raise ValueError("return_preactivations needs activation='swiglu'")
+        return widths
 
-    def check_depth(self) -> None:
-        if self.a.shape[-1] != self.bs[0].shape[-2]:
-            raise ValueError(
-                f"b has shape {tuple(self.bs[0].shape)}, which cannot multiply a of shape "
-                f"{tuple(self.a.shape)}; for a Linear, pass weight.T"
-            )
+    def _check_c(self) -> torch.Tensor | None:
+        c, beta = self.single("c"), self.spec.beta
+        if c is None:
+            if beta not in (None, 0):
+                raise ValueError(f"beta is {beta:g}, but there is no c for it to scale")
+            return None
+        if len(self.bs) > 1:
+            raise ValueError("c cannot be combined with several b")
+        self.given.append(("c", 0, tuple(c.shape)))
+        return None if beta == 0 else c  # as in BLAS, it is then not read, NaN or not
 
-    def _check_biases(self, bias: Any) -> tuple[torch.Tensor | None, ...]:
-        biases = []
-        for index, (name, entry) in enumerate(_named("bias", bias, len(self.bs))):
-            biases.append(None if entry is None else _tensor(name, entry, self.device))
-            if entry is not None:
-                self.given.append((name, 0 if self.gated else index, tuple(entry.shape)))
-        return tuple(biases) if any(bias is not None for bias in biases) else ()
+    def _check_biases(self) -> tuple[torch.Tensor | None, ...]:
+        if not (named := self._roles["bias"]):
+            return ()
+        self.given += [(n, 0 if self.gated else index_in(n), tuple(t.shape)) for n, t in named]
+        biases = {index_in(name): bias for name, bias in named}
+        return tuple(map(biases.get, range(len(self.bs))))
 
-    def _check_outs(self, out: Any) -> tuple[torch.Tensor, ...]:
-        outs = []
-        for index, (name, entry) in enumerate(_named("out", out, len(self.widths))):
-            _tensor(name, entry, self.device)
-            _check_writable(name, entry)
-            self.given.append((name, index, tuple(entry.shape)))
-            outs.append(entry)
-        return tuple(outs)
-
-    def _check_out_dtype(self, out_dtype: torch.dtype | None) -> torch.dtype:
-        if out_dtype is None:
+    def _check_out_dtype(self) -> torch.dtype:
+        if (out_dtype := self.spec.out_dtype) is None:
             out_dtype = self.outs[0].dtype if self.outs else result_dtype(self.a.dtype)
-        if not is_supported(out_dtype):
+        elif not is_supported(out_dtype):
             raise TypeError(f"out_dtype is {out_dtype!r}; use one of {', '.join(DTYPES)}")
         for out in self.outs:
             if out.dtype != out_dtype:
                 raise TypeError(f"out has dtype {out.dtype}, but the result has {out_dtype}")
         return out_dtype
 
-    def packer(self) -> Callable[[list[torch.Tensor]], Any]:
-        """Puts the results in the form that the call returns."""
-        if self.gated and len(self.widths) > 1:
-            return tuple
-        return list if self.b_is_list and not self.gated else operator.itemgetter(0)
+    def check_depth(self) -> None:
+        if self.bs and self.a.shape[-1] != self.bs[0].shape[-2]:
+            raise ValueError(
+                f"b has shape {tuple(self.bs[0].shape)}, which cannot multiply a of shape "
+                f"{tuple(self.a.shape)}; for a Linear, pass weight.T"
+            )
+
+    def _check_writes(self) -> None:
+        slots, spec = range(len(self._names)), self.spec
+        self.writes = having("out", spec, slots) + having("amax", spec, slots)
+        unread = [*self.writes, *(having("c", spec, slots) if self.c is None else ())]
+        self._reads = [slot for slot in slots if slot not in unread]
+        self._spans = [_byte_span(layout) for layout in self._layouts]
+        for slot in self.writes:
+            shape, strides, *_ = self._layouts[slot]
+            if any(n > 1 and step == 0 for n, step in zip(shape, strides, strict=True)):
+                name = self._names[slot]
+                raise ValueError(f"{name} is an expanded tensor, whose elements share memory")
+
+    def aliased(self, tensors: Sequence[torch.Tensor]) -> tuple[bool, ...]:
+        starts, spans, names = [t.data_ptr() for t in tensors], self._spans, self._names
+
+        def overlap(one: int, other: int) -> bool:
+            return -spans[other] < starts[other] - starts[one] < spans[one]
+
+        def in_place(out: int, read: int) -> bool:
+            """Only `c` may be written in place, and only element for element."""
+            alike = starts[out] == starts[read] and self._layouts[out] == self._layouts[read]
+            return alike and names[read] == "c" and names[out] != "amax"
+
+        for slot in self.writes:
+            if tensors[slot].is_inference() and not torch.is_inference_mode_enabled():
+                raise ValueError(
+                    f"{names[slot]} was made in inference mode, and cannot be written outside it"
+                )
+        for one, other in itertools.combinations(self.writes, 2):
+            # Slices of one tensor may interleave, unless one of them has no gaps.
+            gapless = tensors[one].is_contiguous() and tensors[other].is_contiguous()
+            if overlap(one, other) and (gapless or starts[one] == starts[other]):
+                raise ValueError(f"{names[one]} and {names[other]} share memory")
+        return tuple(
+            any(overlap(out, read) and not in_place(out, read) for read in self._reads)
+            for out in self.writes
+        )
+
+    def sign(self, collective: Collective, step: str = "", **shared: Any) -> None:
+        """Makes its `message`, with the fields of `Shared` that are the operation's own."""
+        spec, b = self.spec, self.bs[0] if self.bs else self.a
+        check_choice("schedule", spec.schedule, ("auto", *SCHEDULES[collective]))
+        common = {
+            "dtype": str(self.a.dtype).removeprefix("torch."),
+            "b_dtype": str(b.dtype).removeprefix("torch."),
+            "sparse": bool(self.encoding.compressed),
+            "out_dtype": str(self.out_dtype).removeprefix("torch."),
+            "activation": spec.activation,
+            "alpha": spec.alpha,
+            "schedule": spec.schedule,
+            "capturing": self.site.capturing,
+        }
+        shapes = tuple(self.a.shape), tuple(b.shape), self.widths
+        own = (*shapes, self.given, self.site.sms, self.encoding.blocked)
+        self.message = signature.encode(step or spec.operation, Shared(**common, **shared), own)
+        if len(self.message) > MAX_MESSAGE_BYTES:
+            raise ValueError("b is too long a list for one call; split it")
+
+    def result_bytes(self, agreed: Agreed) -> list[int] | None:
+        size, problem = self.out_dtype.itemsize, agreed.task.problem
+        sizes = [[math.prod(shape) * size for shape in own] for own in agreed.shapes]
+        gathered = problem.whole.area * agreed.task.element_size * (problem.collective == "gather")
+        if max(gathered, *map(sum, sizes)) < LARGE_BYTES:
+            return None
+        return ([] if self.outs else sizes[self.site.rank]) + [gathered] * self.spec.return_gathered
 
 
-def check_given(
-    given: Sequence[tuple[str, int, Shape]], results: Sequence[Shape], where: str = ""
-) -> None:
+def _byte_span(layout: Layout) -> int:
+    """From its first element to the end of its last."""
+    shape, strides, dtype, *_ = layout
+    last = sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    return (last + 1) * dtype.itemsize if math.prod(shape) else 0
+
+
+def compare(messages: Messages) -> tuple[Shared, list[Own]]:
+    shared, ranks = signature.compare(messages)
+    return shared, [*map(Own._make, ranks)]
+
+
+def agreed_variant(shared: Shared, ranks: Sequence[Own], output: str) -> Variant:
+    """Of the kernel that the ranks plan for."""
+    form = form_of(shared.dtype, any(rank.blocked for rank in ranks), shared.sparse)
+    return Variant(shared.dtype, output, form=form)
+
+
+def check_given(given: Given, results: Sequence[Shape], where: str = "") -> None:
     for name, index, shape in given:
-        needed = results[index][-1:] if name.startswith("bias") else results[index]
+        needed = results[index][-1:] if name.startswith(("bias", "rms")) else results[index]
         if shape != needed:
             raise ValueError(f"{where}{name} has shape {shape}, but must have shape {needed}")
+
+
+def widths_of(spec: Spec, tensors: Sequence[torch.Tensor]) -> Sequence[int]:
+    """The columns of each `b`, or with none, those of the first tensor."""
+    if spec.sparse_shapes:
+        return spec.sparse_shapes[1::2]
+    return [b.shape[-1] for b in having("b", spec, tensors) or tensors[:1]]
+
+
+def empty_results(
+    spec: Spec, a: torch.Tensor, leading: Sequence[int], widths: Sequence[int]
+) -> list[torch.Tensor]:
+    if ACTIVATIONS[spec.activation].gated:
+        widths = [widths[0]] * (3 if spec.return_preactivations else 1)
+    dtype = spec.out_dtype or result_dtype(a.dtype)
+    return [a.new_empty((*leading, width), dtype=dtype) for width in widths]

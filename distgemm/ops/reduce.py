@@ -1,96 +1,146 @@
-"""`gemm_reduce_scatter` and `gemm_all_reduce`."""
+"""The reductions, of a product or of a tensor that is already there."""
 
-import functools
 import math
-from collections.abc import Sequence
-from typing import Unpack, cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from ..runtime.group import Group
-from ..runtime.planner import Task
+from ..gemms.hopper.config import default_sent_type
+from ..runtime.call import Agreed
+from ..runtime.task import Task
 from ..schedules.program import Collective, Problem, split
 from ..spec.dtypes import name_of, result_dtype
-from ..spec.work import Work
-from . import signature
-from .distributed import Agreed, Call, agreed_variant, shared_part
-from .operands import Keywords, Operands, Weight, check_dim, check_given, check_sizes
+from ..spec.epilogue import Norm
+from ..spec.frame import Frame
+from ..spec.matrices import Matrices
+from ..spec.signature import Messages, Shared
+from ..spec.spec import Shape, Spec, check_dim, check_sizes, having
+from .operands import Operands, Own, agreed_variant, check_given, compare, empty_results, widths_of
 from .results import Folding, Results
 
-_NAMES = {"scatter": "gemm_reduce_scatter", "all-reduce": "gemm_all_reduce"}
 
+class _Reduction(Operands):
+    _folding = Folding()
 
-def reduce(
-    collective: Collective,
-    a: torch.Tensor,
-    b: Weight,
-    group: Group,
-    dim: int = 0,
-    *,
-    schedule: str = "auto",
-    sizes: Sequence[int] | None = None,
-    reduce_dtype: torch.dtype | None = None,
-    regather: tuple[torch.Tensor, torch.Tensor] | None = None,
-    **keywords: Unpack[Keywords],
-) -> torch.Tensor:
-    """`regather` is a shard shaped like this rank's rows of the sum, and room for all shards."""
-    name = _NAMES[collective]
-    call = Call(group, name)
-    result: torch.Tensor = call.repeat(a, b, keywords, dim, schedule, sizes, reduce_dtype, regather)
-    if result is not None:
-        return result
-    try:
-        if isinstance(b, list | tuple):
-            raise TypeError(f"b must be one tensor in {name}, not a list")
-        operands = Operands(a, b, group.device, **keywords)
-        operands.check_depth()
-        usual = result_dtype(a.dtype)
-        if reduce_dtype not in (None, usual, torch.float32):
-            raise TypeError(f"reduce_dtype must be {usual} or torch.float32, not {reduce_dtype!r}")
-        shared = shared_part(operands, collective, schedule)
-        shared["reduce_dtype"] = name_of(reduce_dtype or usual)
-        shared["the shape of a @ b"] = shape = (*a.shape[:-1], b.shape[1])
-        shared["gathering meanwhile"] = regather is not None
-        if collective == "scatter":
-            shared["dim"] = dim = check_dim(dim, len(shape), "the result")
-            shared["sizes"] = sizes = check_sizes(sizes, group.size)
-            if sizes is not None and sum(sizes) != shape[dim]:
-                raise ValueError(
-                    f"sizes add up to {sum(sizes)}, but the result has {shape[dim]} along dim"
-                )
-    except (TypeError, ValueError) as error:
-        call.reject(error)
-    agreed = _resolve(call.agree(operands, shared))
-    prepared = call.prepare(agreed, schedule, operands)
-
-    with call.runtime.poison_on_error:
-        results = Results(operands, agreed.shapes[group.rank], agreed.folding)
-        rows = agreed.folding.fold(operands.a)
-        shard, gathered = regather or (None, None)
-        work = Work(rows, operands.bs, results.matrices, results.epilogue, shard, False, gathered)
-        return cast(torch.Tensor, call.run(prepared, operands, results, work))
-
-
-@functools.lru_cache(maxsize=1024)
-def _resolve(messages: signature.Messages) -> Agreed:
-    shared, ranks = signature.compare(messages)
-    shape, folding = shared["the shape of a @ b"], Folding()
-    rows, columns = math.prod(shape[:-1]), shape[-1]
-    if "dim" not in shared:
-        problem = Problem("all-reduce", split(rows, len(ranks)), columns)
-        shapes = [[shape] for _ in ranks]
-    else:
-        dim = shared["dim"]
-        sizes = shared["sizes"] or split(shape[dim], len(ranks))
-        shapes = [[(*shape[:dim], size, *shape[dim + 1 :])] for size in sizes]
-        if dim == len(shape) - 1:
-            problem = Problem("scatter", sizes, rows, axis=1)
+    def sign_reduction(self, collective: Collective, **shared: Any) -> None:
+        spec, dtype = self.spec, self.a.dtype
+        if self.b_is_list:
+            raise TypeError(f"b must be one tensor in {spec.operation}, not a list")
+        self.check_depth()
+        if spec.reduce_dtype not in (None, usual := result_dtype(dtype), torch.float32):
+            raise TypeError(
+                f"reduce_dtype must be {usual} or torch.float32, not {spec.reduce_dtype!r}"
+            )
+        if spec.reduce_dtype is not None:
+            sent = name_of(spec.reduce_dtype)
+        elif not self.bs and self.c is None:  # its terms are exact, and its total is the result
+            sent = name_of(dtype)
         else:
-            inner, folding = math.prod(shape[:dim] + shape[dim + 1 : -1]), Folding(dim)
+            sent = default_sent_type(name_of(dtype), name_of(self.out_dtype))
+        self.sign(collective, reduce_dtype=sent, shape=self.shape, **shared)
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.a.shape[:-1], self.widths[0])
+
+    def agreed(
+        self, problem: Problem, shared: Shared, ranks: list[Own], shapes: list[list[Shape]]
+    ) -> Agreed:
+        for index, rank in enumerate(ranks):
+            check_given(rank.given, shapes[index], f"rank {index}: ")
+        depth = (max(rank.a_shape[-1] for rank in ranks),) if self.bs else ()
+        task = Task(problem, depth, agreed_variant(shared, ranks, shared.reduce_dtype))
+        return Agreed(task, min(rank.sms for rank in ranks), shapes)
+
+    def bind(
+        self,
+        frame: Frame,
+        agreed: Agreed | None,
+        aliased: tuple[bool, ...],
+        execute: Callable[[Matrices], None],
+    ) -> list[torch.Tensor]:
+        assert agreed is not None
+        results = Results(frame, self, agreed.shapes[self.site.rank], self._folding, aliased)
+        rows = self._folding.fold(frame, self.a)
+        matrices, others = Matrices(rows, self.bs, results.matrices, results.epilogue), []
+        if (shard := self.single("shard")) is not None:
+            others = [frame.empty(self.shape, shard.dtype)]
+            matrices = matrices._replace(shard=shard, gathered=others[0])
+        if (weight := self.single("rms_norm")) is not None:
+            others = [frame.empty(self.shape, self.out_dtype)]
+            norm = Norm(weight, self.spec.eps or 0.0, results.matrix_for(others[0]))
+            matrices = matrices._replace(norm=norm)
+        execute(matrices)
+        return results.publish(*others)
+
+
+class ReduceScatter(_Reduction):
+    """With a `shard`, shaped like its rows of the sum, it also gathers all shards meanwhile."""
+
+    def check(self) -> None:
+        shape = self.shape
+        dim = check_dim(self.spec.dim, len(shape), "the result")
+        sizes = check_sizes(self.spec.sizes, self.site.ranks)
+        if sizes is not None and sum(sizes) != shape[dim]:
+            raise ValueError(
+                f"sizes add up to {sum(sizes)}, but the result has {shape[dim]} along dim"
+            )
+        by_rows = dim < len(shape) - 1
+        self._folding = Folding(dim if by_rows else 0)
+        self.sign_reduction("scatter", dim=dim, sizes=sizes, has_bias=by_rows and bool(self.biases))
+
+    def resolve(self, messages: Messages) -> Agreed:
+        shared, ranks = compare(messages)
+        shape, dim = shared.shape, shared.dim
+        sizes = shared.sizes or split(shape[dim], len(ranks))
+        if dim == len(shape) - 1:
+            problem = Problem("scatter", sizes, math.prod(shape[:-1]), axis=1)
+        else:
+            inner, regathers = math.prod(shape[:dim] + shape[dim + 1 : -1]), self.single("shard")
             blocks = tuple(size * inner for size in sizes)
-            problem = Problem("scatter", blocks, columns, regathers=shared["gathering meanwhile"])
-    for index, rank in enumerate(ranks):
-        check_given(rank.given, shapes[index], f"rank {index}: ")
-    depth = max(rank.a_shape[-1] for rank in ranks)
-    task = Task(problem, (depth,), agreed_variant(shared, ranks, shared["reduce_dtype"]))
-    return Agreed(task, min(rank.sms for rank in ranks), shapes, folding)
+            problem = Problem("scatter", blocks, shape[-1], regathers=regathers is not None)
+        shapes = [[(*shape[:dim], size, *shape[dim + 1 :])] for size in sizes]
+        return self.agreed(problem, shared, ranks, shapes)
+
+    @staticmethod
+    def fake(
+        spec: Spec, tensors: Sequence[torch.Tensor], rank: int, ranks: int
+    ) -> list[torch.Tensor]:
+        whole = [*tensors[0].shape[:-1], widths_of(spec, tensors)[0]]
+        part = list(whole)
+        part[spec.dim] = (spec.sizes or split(whole[spec.dim], ranks))[rank]
+        gathered = [shard.new_empty(whole) for shard in having("shard", spec, tensors)]
+        return empty_results(spec, tensors[0], part[:-1], part[-1:]) + gathered
+
+
+class AllReduce(_Reduction):
+    def check(self) -> None:
+        spec, weight = self.spec, self.single("rms_norm")
+        if weight is not None:
+            self.given.append(("rms_norm", 0, tuple(weight.shape)))
+            if spec.activation is not None:
+                raise ValueError("rms_norm cannot be combined with an activation")
+            if spec.eps is None or not 0 <= spec.eps < math.inf:
+                raise ValueError(f"eps must be finite and not negative, but is {spec.eps}")
+        has_c = self.c is not None
+        self.sign_reduction(
+            "all-reduce",
+            has_bias=bool(self.biases),
+            has_c=has_c,
+            beta=(1.0 if spec.beta is None else spec.beta) if has_c else None,
+            eps=None if weight is None else spec.eps,
+        )
+
+    def resolve(self, messages: Messages) -> Agreed:
+        shared, ranks = compare(messages)
+        rows, columns = math.prod(shared.shape[:-1]), shared.shape[-1]
+        problem = Problem("all-reduce", split(rows, len(ranks)), columns)
+        return self.agreed(problem, shared, ranks, [[shared.shape]] * len(ranks))
+
+    @staticmethod
+    def fake(
+        spec: Spec, tensors: Sequence[torch.Tensor], rank: int, ranks: int
+    ) -> list[torch.Tensor]:
+        widths = [widths_of(spec, tensors)[0]] * (1 + len(having("rms_norm", spec, tensors)))
+        return empty_results(spec, tensors[0], tensors[0].shape[:-1], widths)

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import torch
 
 from ..spec.encoding import SCALE_BLOCK, Encoding, blocks_in
+from ..spec.frame import Frame
 
 
 def encode_scales(
+    frame: Frame,
     a: torch.Tensor,
     bs: Sequence[torch.Tensor],
     a_scale: torch.Tensor,
@@ -17,8 +19,8 @@ def encode_scales(
     for name, scale in [("a_scale", a_scale), *b_scales]:
         if scale.dtype != torch.float32:
             raise TypeError(f"{name} has dtype {scale.dtype}, but scales are float32")
-    a_scale = _of_a(a_scale, a)
-    shaped = [_of_b(name, scale, b) for (name, scale), b in zip(b_scales, bs, strict=True)]
+    a_scale = _of_a(frame, a_scale, a)
+    shaped = [_of_b(frame, name, scale, b) for (name, scale), b in zip(b_scales, bs, strict=True)]
     blocked = a_scale.shape[-1] > 1 or any(scale.shape[-2] > 1 for scale in shaped)
     expanded = []
     for (name, _), scale, b in zip(b_scales, shaped, bs, strict=True):
@@ -31,13 +33,13 @@ def encode_scales(
                 )
             depth, width = blocks_in(depth), blocks_in(width)
         elif scale.shape[-1] not in (1, width):  # one row of blocks is a scale for each column
-            scale = scale.repeat_interleave(SCALE_BLOCK, -1)[..., :width]
+            scale = frame.repeated(scale, SCALE_BLOCK, -1)[..., :width]
         expanded.append(scale.expand(*batches, depth if blocked else 1, width))
     count = blocks_in(a.shape[-1]) if blocked else 1
     return Encoding(a_scale.expand(*a.shape[:-1], count), tuple(expanded), blocked)
 
 
-def _of_a(scale: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
+def _of_a(frame: Frame, scale: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
     rows, blocks = tuple(a.shape[:-1]), blocks_in(a.shape[-1])
     if scale.numel() == 1:
         return scale.view([1] * a.dim())
@@ -48,10 +50,10 @@ def _of_a(scale: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
             f"a_scale has shape {tuple(scale.shape)}, but must have one element, or shape "
             f"{(*rows, 1)} for rows, or {(*rows, blocks)} for 1x{SCALE_BLOCK} blocks"
         )
-    return scale if scale.shape[-1] else scale.new_ones((*rows, 1))  # K is 0
+    return scale if scale.shape[-1] else frame.full((*rows, 1), 1, scale.dtype)  # K is 0
 
 
-def _of_b(name: str, scale: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+def _of_b(frame: Frame, name: str, scale: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     *batches, depth, width = b.shape
     columns, blocks = (*batches, 1, width), (*batches, blocks_in(depth), blocks_in(width))
     if scale.numel() == 1:
@@ -64,4 +66,4 @@ def _of_b(name: str, scale: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
             f"for columns, or {blocks} for {SCALE_BLOCK}x{SCALE_BLOCK} blocks; "
             "for a Linear, pass scale.T"
         )
-    return scale if scale.shape[-2] else scale.new_ones((*batches, 1, 1))  # K is 0
+    return scale if scale.shape[-2] else frame.full((*batches, 1, 1), 1, scale.dtype)  # K is 0

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import math
 import sys
+import weakref
 from typing import TYPE_CHECKING, Self
 
 import torch
@@ -16,16 +17,21 @@ from ..comm.failure import Cause
 from ..comm.link_check import check_link
 from ..comm.topology import Site, Topology, own_site
 from ..errors import DistGemmError, PeerTimeout
+from ..gemms.families import FAMILIES
+from ..schedules.cost import CPU_LINK
 from ..schedules.program import split
-from .planner import CPU_LINK, Plan
 from .runtime import Runtime
+from .task import Plan
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
     from torch.distributed import ProcessGroup
     from torch.distributed.device_mesh import DeviceMesh
 
-BACKENDS = ("hopper", "portable", "cpu")
+BACKENDS = tuple(FAMILIES)
+
+# Custom ops take no Python objects, so there a group goes by its `id`.
+_groups = weakref.WeakValueDictionary[int, "Group"]()
 
 
 class Group:
@@ -35,7 +41,9 @@ class Group:
         self.rank: int = runtime.transport.rank
         self.size: int = runtime.transport.size
         self.device: torch.device = runtime.transport.device
+        self.runtime = runtime  # until the group is closed
         self._open_runtime: Runtime | None = runtime
+        _groups[id(self)] = self
         self._last_plan: Plan | None = None
         self._shares_gpus = shares_gpus
         atexit.register(self._close_at_exit)
@@ -43,11 +51,12 @@ class Group:
             leaving.in_use.add(runtime.transport)
             leaving.drain_on_sigterm()
 
-    @property
-    def runtime(self) -> Runtime:
-        if self._open_runtime is None:
-            raise DistGemmError("the group is closed")
-        return self._open_runtime
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> object:
+            if name == "runtime":
+                raise DistGemmError("the group is closed")
+            raise AttributeError(f"a Group has no attribute {name!r}")
 
     @property
     def last_plan(self) -> Plan | None:
@@ -85,6 +94,7 @@ class Group:
         runtime, self._open_runtime = self._open_runtime, None
         if runtime is None:
             return
+        del self.runtime
         atexit.unregister(self._close_at_exit)
         self._last_plan = runtime.last_plan
         try:
@@ -121,6 +131,17 @@ class Group:
 
     def __repr__(self) -> str:
         return f"Group(rank={self.rank}, size={self.size}, device={self.device})"
+
+
+def check_group(group: object) -> None:
+    if not isinstance(group, Group):
+        raise TypeError(f"group must come from distgemm.init(), not be a {type(group).__name__}")
+
+
+def group_with_id(number: int) -> Group:
+    if (group := _groups.get(number)) is None:
+        raise DistGemmError("the group of this operation no longer exists in this process")
+    return group
 
 
 def init(

@@ -9,15 +9,17 @@ from pathlib import Path
 
 import torch
 
+from .. import files
 from ..comm.device import DeviceTransport
 from ..comm.link_check import COLUMNS, FEW_ROWS, only_gather, open_round
 from ..comm.transport import Round
-from ..cuda.jit import cache_directory, write_atomically
+from ..cuda.jit import cache_directory
 from ..gemms.hopper.choice import LARGEST_SENT_TILING
 from ..schedules.cost import Link
 from ..spec.epilogue import IDENTITY
-from ..spec.work import Work
-from .fused import fuse
+from ..spec.frame import Frame
+from ..spec.matrices import Matrices
+from . import fused
 
 _ROW_BYTES = 2 * COLUMNS
 _ALL_ROWS = 8192  # 32 MiB
@@ -48,7 +50,8 @@ def _seconds_per_hop(round: Round, run: Callable[[], None]) -> float:
 
 def _time_copies(transport: DeviceTransport, rows: int) -> float:
     round = open_round(transport, "gather", rows)
-    return _seconds_per_hop(round, lambda: only_gather(round, None))
+    only_gather(frame := Frame(), round, None)
+    return _seconds_per_hop(round, frame.run)
 
 
 def _time_stores(transport: DeviceTransport, rows: int) -> float:
@@ -56,12 +59,11 @@ def _time_stores(transport: DeviceTransport, rows: int) -> float:
     round = open_round(transport, "scatter", rows)
     shapes = (rows * transport.size, 64), (COLUMNS, 64), (rows, COLUMNS)
     a, b, out = (torch.zeros(s, dtype=torch.bfloat16, device=transport.device) for s in shapes)
-    work = Work(a, [b.T], [out], IDENTITY)
-    executor = fuse(round, LARGEST_SENT_TILING, work)
+    fused.bind(frame := Frame(), round, LARGEST_SENT_TILING, Matrices(a, [b.T], [out], IDENTITY))
 
     def enqueue(stream: int) -> None:
         with transport.streams.using(stream):
-            executor(0, work)
+            frame.run()
 
     graph = transport.streams.record(enqueue)
     seconds = _seconds_per_hop(round, lambda: graph.replay(transport.gpu.stream()))
@@ -97,7 +99,7 @@ def link_of(transport: DeviceTransport, gpus: list[str], *, stores: bool) -> Lin
     if transport.rank == 0:
         with contextlib.suppress(OSError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            write_atomically(path, json.dumps({"version": 1, **link._asdict()}).encode())
+            files.replace(path, files.json_bytes({"version": 1, **link._asdict()}))
     return link
 
 

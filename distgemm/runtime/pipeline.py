@@ -7,6 +7,8 @@ import torch
 from ..comm.transport import Round
 from ..schedules.program import Box, Product, Sum
 from ..spec.epilogue import IDENTITY
+from ..spec.frame import EagerFrame
+from .stepwise import add_layers
 
 # Takes a slab's rows and their place among those of all slabs, and returns a row for each.
 RowWise = Callable[[torch.Tensor, slice], torch.Tensor]
@@ -18,8 +20,8 @@ class Pipeline:
     With nothing to exchange there is no `round`.
     """
 
-    def __init__(self, round: Round | None, slabs: Sequence[Sequence[Box]], call: int) -> None:
-        self._round, self._slabs, self._call = round, slabs, call
+    def __init__(self, round: Round | None, slabs: Sequence[Sequence[Box]]) -> None:
+        self._round, self._slabs = round, slabs
 
     def run(self, shard: torch.Tensor, function: RowWise) -> torch.Tensor:
         """Returns all ranks' rows, slab after slab. They are valid until `finish`."""
@@ -28,10 +30,10 @@ class Pipeline:
             return shard
         program = round.program
         assert program.staged is not None
-        round.begin(self._call, shard)
+        self._frame = frame = EagerFrame(shard.device)
+        round.begin(frame, shard)
         # Before anything that may load a kernel, which blocks the host while another one spins.
-        if program.copies:
-            round.send_copies(program.copies)
+        round.send_copies(frame)
 
         by_rank = round.layers(program.staged.buffer)[0]
         by_slab = torch.empty_like(by_rank) if len(self._slabs) > 1 else by_rank
@@ -40,13 +42,13 @@ class Pipeline:
         for boxes in self._slabs:
             place = slice(place.stop, place.stop + sum(box.rows for box in boxes))
             own = [product for product in products if product.box in boxes]
-            round.wait(own[0].reads)
+            round.wait(frame, own[0].reads)
             if by_slab is not by_rank:
                 torch.cat([by_rank[box.top : box.bottom] for box in boxes], out=by_slab[place])
             parts = torch.split(function(by_slab[place], place), [box.rows for box in boxes])
             for _, _, (chunk,) in own:
                 if chunk.travels:
-                    round.send(parts[chunk.rank], chunk)
+                    round.send(frame, parts[chunk.rank], chunk)
                 else:
                     round.view(chunk).copy_(parts[chunk.rank])
         return by_slab
@@ -55,13 +57,13 @@ class Pipeline:
         """This rank's rows of the sum. If the round failed, they and those matrices are NaN."""
         if (round := self._round) is None:
             return self._whole_result
-        program = round.program
+        program, frame = round.program, self._frame
         block = program.problem.block(program.rank)
-        shape = block.rows, block.columns
-        result = torch.empty(shape, dtype=round.dtype, device=round.transport.device)
+        result = frame.empty((block.rows, block.columns), round.dtype)
         for action in program.actions:
             if isinstance(action, Sum):
-                round.wait(action.reads)
-                round.add(action.reads[0].buffer, result[action.box.slices(block)], IDENTITY)
-        round.finish([result, *dependents])
+                round.wait(frame, action.reads)
+                part = result[action.box.slices(block)]
+                add_layers(frame, round, action.reads[0].buffer, part, IDENTITY)
+        round.finish(frame, [result, *dependents])
         return result

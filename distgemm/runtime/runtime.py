@@ -1,70 +1,113 @@
-"""Takes a group's agreed calls to a backend, and remembers what it prepared for them."""
+"""The road from a spec to its kernels: check it once, agree, bind it once, and run its steps."""
 
+import collections
+import contextlib
 import dataclasses
-import marshal
-from collections.abc import Sequence
-from typing import Any, NoReturn, Protocol
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import torch
 
-from ..comm.agreement import Agreement
 from ..comm.failure import Cause
 from ..comm.transport import Round, Transport
+from ..cuda import sm_limit
 from ..cuda.arguments import MAX_PANELS
-from ..gemms import library
-from ..gemms.local import hopper_multiply, in_launches, run_locally
-from ..schedules import build_programs
+from ..errors import DistGemmError
+from ..gemms.families import FAMILIES, backend_for, best_backend
 from ..schedules.cost import Link
-from ..schedules.program import Program
+from ..spec import signature
 from ..spec.dtypes import DTYPES
-from ..spec.epilogue import Epilogue
+from ..spec.frame import Frame, locate
+from ..spec.matrices import Matrices
 from ..spec.scaled_rows import copy_shard
-from ..spec.work import Multiply, Tensors, Work, layouts_of
+from ..spec.spec import Layout, Spec
 from . import planner
-from .planner import Plan, Setting, Task
-from .recent import Recent
-from .stepwise import Stepwise
+from .call import Agreed, Call, Site
+from .executors import EXECUTORS, Binding
+from .task import Plan, Setting
 
-_PLANS_KEPT = 1024
-_EXECUTORS_KEPT = 256  # each holds at most one graph of copies
+_CALLS_KEPT = 2048
+_BOUNDS_KEPT = 512  # for each group. Each holds its tables, and at most one graph of copies.
 
-
-class Executor(Protocol):
-    needs_only_addresses: bool  # of work that is laid out like its last
-
-    @property
-    def round(self) -> Round: ...
-
-    def __call__(self, call: int, work: Work) -> None: ...
+Tensors = Sequence[torch.Tensor]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Prepared:
-    """With nothing to exchange there is no program."""
+class Bound:
+    """A call that is ready to run on any tensors with its layouts."""
 
-    task: Task
-    plan: Plan
-    program: Program | None
+    plan: Plan | None = None
+    round: Round | None = None
+    sizes: Sequence[int] = ()
+    large_results: list[int] | None = None
+    current: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+    def __init__(self, frame: Frame, results: Tensors) -> None:
+        self._allocations, self._steps = frame.allocations, frame.steps
+        self._results = [locate(result)[0] for result in results]
+
+    def __call__(self, tensors: Tensors) -> list[torch.Tensor]:
+        slots: Any = [*tensors]
+        for shape, strides, dtype in self._allocations:
+            slots.append(tensors[0].new_empty_strided(shape, strides, dtype=dtype))
+        for step in self._steps:
+            step(slots)
+        return [slots[slot] for slot in self._results]
 
 
-def room_for_gathered(task: Task, device: torch.device) -> torch.Tensor:
-    """For all shards, as they are sent."""
-    whole = task.problem.whole
-    return torch.empty((whole.rows, whole.columns), dtype=DTYPES[task.sent_type], device=device)
+@functools.lru_cache(maxsize=_CALLS_KEPT)
+def _parse(kind: type[Call], spec: Spec, layouts: tuple[Any, ...], site: tuple[Any, ...]) -> Call:
+    return kind(spec, [*map(Layout._make, layouts)], Site(*site))
 
 
-class _PoisonOnError:
-    """Once the ranks have agreed on a call, the others would wait for one that drops out."""
+def check(kind: type[Call], spec: Spec, tensors: Tensors, site: tuple[Any, ...]) -> Call:
+    """Validates a call, unless one like it has been."""
+    try:
+        layouts = [(t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors]
+    except RuntimeError:
+        for name, tensor in zip(spec.roles.split(","), tensors, strict=True):
+            if tensor.layout is not torch.strided:
+                raise TypeError(f"{name} must be dense, but has layout {tensor.layout}") from None
+        raise
+    try:
+        return _parse(kind, spec, tuple(layouts), site)
+    except TypeError:  # perhaps an option has no hash, and then its check names it
+        _parse.__wrapped__(kind, spec, tuple(layouts), site)
+        raise
 
-    def __init__(self, agreement: Agreement) -> None:
-        self._agreement = agreement
 
-    def __enter__(self) -> None:
-        pass
+def run_locally(
+    kind: type[Call], spec: Spec, tensors: Tensors, backend: str | None = None, sms: int = 0
+) -> list[torch.Tensor]:
+    """By default on the best backend for the tensors' device, and on all its SMs."""
+    call = check(kind, spec, tensors, (None, 0, 1, sms or sm_limit.limit, False, backend))
+    aliased = call.aliased(tensors) if call.writes else ()
+    bound: Bound = call.bound.get(aliased) or call.bound.setdefault(aliased, _bind(call, aliased))
+    with bound.current():
+        return bound(tensors)
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if kind is not None and self._agreement.size > 1:
-            self._agreement.poison(Cause.RAISED, self._agreement.rank)
+
+def _bind(call: Call, aliased: tuple[bool, ...]) -> Bound:
+    gpu, sms, capability, current = None, 0, None, Bound.current
+    if call.device.type == "cuda":
+        from ..cuda.driver import get_device
+
+        gpu = get_device(call.device.index)
+        sms, capability, current = (
+            min(gpu.sms, call.site.sms or gpu.sms),
+            gpu.capability,
+            gpu.current,
+        )
+    backend = call.site.backend or backend_for(call.dtype, best_backend(capability))
+    frame = call.frame.fork()
+    with current():
+        execute = functools.partial(FAMILIES[backend].bind, gpu, sms, frame)
+        bound = Bound(frame, call.bind(frame, None, aliased, execute))
+    bound.current = current
+    return bound
+
+
+forget_calls = _parse.cache_clear
 
 
 class Runtime:
@@ -75,152 +118,168 @@ class Runtime:
     ) -> None:
         self.transport, self.agreement, self.link = transport, transport.agreement, link
         self.backend, self._named, self._remark = backend, named, remark
-        self.poison_on_error = _PoisonOnError(self.agreement)
         self.last_plan: Plan | None = None
-        self._prepared: Recent[object, Prepared] = Recent(_PLANS_KEPT)
-        self._executors: Recent[object, Executor] = Recent(_EXECUTORS_KEPT, self._release)
-        self._rounds: Recent[object, Round] = Recent(_EXECUTORS_KEPT, lambda old: old.release())
-        self.repeats: Recent[object, Any] = Recent(_EXECUTORS_KEPT)  # the operations' short cuts
+        self.last_sizes: Sequence[int] = ()  # of the shards that the latest call gathered
+        self._cache = collections.OrderedDict[Hashable, Bound]()  # least recently used first
+        self._place = transport.device, transport.rank, transport.size
+        self._shares_turns, self._overlapped = transport.size > 1, False
 
-    def _release(self, executor: Executor) -> None:
-        self.repeats.clear()  # any of them may lead to it
-        executor.round.release()
+    def check(
+        self, kind: type[Call], spec: Spec, tensors: Tensors
+    ) -> tuple[Call, tuple[bool, ...]]:
+        """Raises on every rank. The device must be current."""
+        transport = self.transport
+        capturing = self._shares_turns and transport.is_capturing()
+        try:
+            call = check(kind, spec, tensors, (*self._place, transport.sms, capturing, None))
+            return call, call.aliased(tensors) if call.writes else ()
+        except (TypeError, ValueError) as error:
+            self.reject(error)
 
-    @property
-    def sms(self) -> int:
-        return self.transport.sms
+    def run(self, kind: type[Call], spec: Spec, tensors: Tensors) -> list[torch.Tensor]:
+        transport, among_others = self.transport, self._shares_turns
+        if among_others and not transport.turn.acquire(False):
+            self._refuse_overlap()
+        try:
+            with transport.current():
+                call, aliased = self.check(kind, spec, tensors)
+                if among_others:
+                    messages = self.agreement.exchange(call.message, spec.operation)
+                else:
+                    messages = (call.message,)
+                if (bound := self._cache.get(key := (call, messages, aliased))) is None:
+                    bound = self._keep(key, self._bind(call, messages, aliased))
+                else:
+                    self._cache.move_to_end(key)
+                    if bound.large_results is not None:
+                        self._hold(bound.large_results, spec.operation)
+                self.last_plan, self.last_sizes = bound.plan, bound.sizes
+                try:
+                    results = bound(tensors)
+                    if self._overlapped:
+                        self.agreement.raise_if_failed()
+                except BaseException as error:
+                    self._poison()
+                    for slot in call.writes if isinstance(error, DistGemmError) else ():
+                        tensors[slot].detach().fill_(torch.nan)  # or it might look valid
+                    raise
+                return results
+        finally:
+            if among_others:
+                transport.turn.release()
+
+    def _refuse_overlap(self) -> NoReturn:
+        """The other ranks cannot tell which thread's call they have met, so all must stop."""
+        self._overlapped = True
+        self.agreement.poison(Cause.THREADS_OVERLAP, self.agreement.rank)
+        self.agreement.raise_if_failed()
+        raise AssertionError("a poisoned group raises")
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """For what meets the other ranks outside `run`."""
+        if self._shares_turns and not self.transport.turn.acquire(False):
+            self._refuse_overlap()
+        try:
+            with self.transport.current():
+                yield
+        finally:
+            if self._shares_turns:
+                self.transport.turn.release()
+
+    def _poison(self) -> None:
+        """Once the ranks have agreed on a call, the others would wait for one that drops out."""
+        if self._shares_turns:
+            self.agreement.poison(Cause.RAISED, self.agreement.rank)
+
+    @contextlib.contextmanager
+    def poisoning_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._poison()
+            raise
 
     def reject(self, error: TypeError | ValueError) -> NoReturn:
-        """Raises on every rank, whichever step or operation the others are waiting in."""
-        from ..ops import signature
-
-        signature.reject(self.agreement, "setting up", error)
+        """Takes this rank's turn, so that the others raise too and the group stays in step."""
+        self.agreement.exchange(signature.encode_rejection(error))
+        raise error
 
     def from_every_rank(self, step: str, value: Any) -> tuple[Any, ...]:
         """Each rank's small, plain value. A rank that is in another step is noticed."""
-        from ..ops import signature
-
-        message = marshal.dumps((step, {}, ((value,), (), (), [], 0, False)), 2)
-        ranks = signature.compare(self.agreement.exchange(message))[1]
-        return tuple(rank.a_shape[0] for rank in ranks)
+        with self.turn():
+            messages = self.agreement.exchange(signature.encode(step, signature.Shared(), value))
+        return tuple(signature.compare(messages)[1])
 
     def backend_for(self, dtype: str) -> str:
-        if self.backend != "hopper" or dtype != "float32":
-            return self.backend
-        if self._named:
-            raise TypeError("a has dtype float32, which the hopper backend does not take")
-        return "portable"
+        if (backend := backend_for(dtype, self.backend)) != self.backend and self._named:
+            raise TypeError(f"a has dtype {dtype}, which the {self.backend} backend does not take")
+        return backend
 
-    def prepare(self, task: Task, schedule: str, sms: int) -> Prepared:
-        """Plans the call and makes room for it. Raises on every rank or on none."""
-        key = task, schedule, sms
-        if prepared := self._prepared.get(key):
-            return prepared
-        backend, remarks = self.backend_for(task.variant.dtype), [self._remark]
+    def _hold(self, sizes: list[int], operation: str) -> list[torch.Tensor]:
+        """Finds out together whether every rank has the memory for its results.
+
+        Once the blocks are dropped, torch's allocator keeps them for the call to take.
+        """
+        blocks, problem, device = [], None, self.transport.device
+        try:
+            blocks = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0][:200]
+            problem = f"{operation} needs {sum(sizes):,} bytes for its results ({reason})"
+        self.agreement.confirm(problem, operation)
+        return blocks
+
+    def _plan(self, agreed: Agreed, schedule: str) -> Plan:
+        task, remarks = agreed.task, [self._remark]
+        backend = self.backend_for(task.variant.dtype) if task.extents else self.backend
         if backend != self.backend:
-            remarks.append("float32 needs the portable backend")
-        setting = Setting(backend, self.transport.name, self.link, sms)
-        with self.poison_on_error:
+            remarks.append(f"{task.variant.dtype} needs the {backend} backend")
+        setting = Setting(backend, self.transport.name, self.link, agreed.sms)
+        with self.poisoning_on_error():
             plan = planner.plan(task, setting, schedule)
-        plan = dataclasses.replace(plan, why="; ".join(filter(None, [plan.why, *remarks])))
-        return self._prepared.put(key, self.follow(task, plan))
+        if not any(remarks):
+            return plan
+        return dataclasses.replace(plan, why="; ".join(filter(None, [plan.why, *remarks])))
 
-    def follow(self, task: Task, plan: Plan) -> Prepared:
-        problem = task.problem
-        if problem.ranks == 1 or problem.whole.area == 0:
-            return Prepared(task, plan, None)
-        programs = build_programs(problem, plan.schedule, plan.chunking)
-        self.transport.reserve(max(program.elements for program in programs) * task.element_size)
-        return Prepared(task, plan, programs[self.transport.rank])
+    def _bind(self, call: Call, messages: signature.Messages, aliased: tuple[bool, ...]) -> Bound:
+        agreed, transport = call.resolve(messages), self.transport
+        task, large = agreed.task, call.result_bytes(agreed)
+        # First, because planning an impossible size takes long. Held, so that the group's memory
+        # does not grow into it.
+        _held = None if large is None else self._hold(large, call.spec.operation)
+        plan = self._plan(agreed, call.spec.schedule)
+        travels = task.problem.ranks > 1 and task.problem.whole.area > 0
+        if travels:
+            transport.reserve(EXECUTORS[plan.executor].workspace(task, plan))
+        multiply = functools.partial(FAMILIES[plan.backend].bind, transport.gpu, transport.sms)
+        binding, rounds = Binding(call.frame.fork(), transport, multiply, task, plan), []
 
-    def open(self, programs: Sequence[Program], dtype: torch.dtype) -> Round:
-        """A round for an operation that runs the actions itself. All ranks must call."""
-        self.transport.reserve(max(program.elements for program in programs) * dtype.itemsize)
-        program = programs[self.transport.rank]
-        key = program, dtype, self.sms
-        with self.poison_on_error, self.transport.current():
-            return self._rounds.get(key) or self._rounds.put(
-                key, self.transport.open(program, dtype)
-            )
+        def execute(matrices: Matrices) -> None:
+            if travels:
+                rounds.append(_exchange(binding, matrices))
+            else:
+                _alone(binding, matrices)
 
-    def run(self, prepared: Prepared, work: Work) -> Multiply | None:
-        """May return a quicker form for these layouts, which reads only the tensors' addresses."""
-        self.last_plan = prepared.plan
-        with self.transport.current():
-            if prepared.program is None:
-                self._run_alone(prepared, work)
-                return None
-            if prepared.task.problem.collective == "gather":
-                work = work.without_empty_outputs()
-            if len(work.bs) > MAX_PANELS:
-                self._gather_for_many(prepared, work)
-                return None
-            key, executor = self._execute(prepared, work)
-        if not executor.needs_only_addresses or work.gathered is not None:
-            return None
-        gathers, gathers_b = work.shard is not None, work.gathers_b
+        with self.poisoning_on_error():
+            bound = Bound(binding.frame, call.bind(binding.frame, agreed, aliased, execute))
+        bound.plan, bound.round = plan, next(iter(rounds), None)
+        bound.sizes, bound.large_results = agreed.sizes, large
+        return bound
 
-        def again(a: torch.Tensor, bs: Tensors, outputs: Tensors, epilogue: Epilogue) -> None:
-            self.last_plan = prepared.plan
-            self._executors.get(key)  # it has been used, so it is not the next to go
-            shard = None if not gathers else bs[0] if gathers_b else a
-            with self.transport.current():
-                executor(self.agreement.call, Work(a, bs, outputs, epilogue, shard, gathers_b))
+    def _keep(self, key: Hashable, bound: Bound) -> Bound:
+        self._cache[key] = bound
+        self._shrink_to(_BOUNDS_KEPT)
+        return bound
 
-        return again
-
-    def multiply_on(self, backend: str) -> Multiply:
-        if backend != "hopper":
-            return library.multiply
-        return hopper_multiply(self.transport.gpu, self.sms)
-
-    def _run_alone(self, prepared: Prepared, work: Work) -> None:
-        problem, shard = prepared.task.problem, work.sent()
-        if shard is not None and problem.whole.area and work.gathered is not None:
-            copy_shard(work.gathered, shard)
-        if problem.collective == "gather" and not problem.whole.area:
-            work = work.with_gathered(room_for_gathered(prepared.task, work.a.device))
-        run_locally(self.multiply_on(prepared.plan.backend), work)
-
-    def _gather_for_many(self, prepared: Prepared, work: Work) -> None:
-        gathered = work.gathered
-        if gathered is None:
-            gathered = room_for_gathered(prepared.task, work.a.device)
-        first, *rest = in_launches(work)
-        self._execute(prepared, first._replace(gathered=gathered))
-        for part in rest:
-            run_locally(self.multiply_on(prepared.plan.backend), part.with_gathered(gathered))
-
-    def _execute(self, prepared: Prepared, work: Work) -> tuple[object, Executor]:
-        key: object = prepared, self.sms
-        if prepared.plan.kernel is not None:
-            shards = () if work.shard is None else (work.shard,)
-            key = (
-                key,
-                layouts_of(work.a, *work.bs, *work.results(), *shards),
-                work.epilogue.layout(),
-            )
-        executor = self._executors.get(key) or self._executors.put(key, self._build(prepared, work))
-        executor(self.agreement.call, work)
-        return key, executor
-
-    def _build(self, prepared: Prepared, work: Work) -> Executor:
-        assert prepared.program is not None
-        round = self.transport.open(prepared.program, DTYPES[prepared.task.sent_type])
-        if prepared.plan.kernel is None:
-            return Stepwise(round, self.multiply_on(prepared.plan.backend))
-        from .fused import fuse
-
-        return fuse(round, prepared.plan.kernel, work)
-
-    def last_executor(self) -> Executor:
-        return self._executors.latest()
+    def _shrink_to(self, count: int) -> None:
+        while len(self._cache) > count:
+            if round := self._cache.popitem(last=False)[1].round:
+                round.release()
 
     def forget(self) -> None:
-        """Drops what was prepared for earlier calls."""
-        self._prepared.clear()
-        self._executors.clear()
-        self._rounds.clear()
+        """Drops what was bound for earlier calls."""
+        self._shrink_to(0)
 
     def close(self) -> None:
         try:
@@ -230,3 +289,35 @@ class Runtime:
                 self.transport.close()
         finally:
             self.agreement.close()
+
+
+def _gathered_of(binding: Binding, matrices: Matrices) -> torch.Tensor:
+    if matrices.gathered is not None:
+        return matrices.gathered
+    whole = binding.task.problem.whole
+    return binding.frame.empty((whole.rows, whole.columns), DTYPES[binding.task.sent_type])
+
+
+def _alone(binding: Binding, matrices: Matrices) -> None:
+    """With one rank, or with nothing to send."""
+    problem, shard = binding.task.problem, matrices.sent()
+    if shard is not None and problem.whole.area and matrices.gathered is not None:
+        copy_shard(binding.frame, matrices.gathered, shard)
+    if problem.collective == "gather" and not problem.whole.area:
+        matrices = matrices.with_gathered(_gathered_of(binding, matrices))
+    binding.multiply(binding.frame, matrices)
+    matrices.normalise(binding.frame)
+
+
+def _exchange(binding: Binding, matrices: Matrices) -> Round:
+    executor = EXECUTORS[binding.plan.executor]
+    if binding.task.problem.collective == "gather":
+        matrices = matrices.without_empty_outputs()
+    if len(matrices.outputs) <= MAX_PANELS:
+        return executor.bind(binding, matrices)
+    # A round takes only so many of a list of `b`. The others multiply what it has gathered.
+    gathered, panels = _gathered_of(binding, matrices), range(len(matrices.bs))
+    first = matrices.of_panels(panels[:MAX_PANELS])._replace(gathered=gathered)
+    round = executor.bind(binding, first)
+    binding.multiply(binding.frame, matrices.of_panels(panels[MAX_PANELS:]).with_gathered(gathered))
+    return round

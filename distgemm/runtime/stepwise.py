@@ -1,110 +1,129 @@
-"""Runs a program one action after another, with a local GEMM for each product.
-
-This is the `cpu` and `portable` backends, and the `hopper` backend where it cannot fuse.
-"""
+"""Binds a program one action after another, with a local GEMM for each product."""
 
 import torch
 
-from ..comm.transport import Round
-from ..errors import DistGemmError
+from ..comm.transport import DATA_OFFSET, Round
 from ..schedules.program import Action, Box, Buffer, Copy, Product, Sum
+from ..schedules.tables import describe_sum, pieces_of
 from ..spec.epilogue import IDENTITY, Epilogue
-from ..spec.work import Multiply, Work
+from ..spec.frame import Frame
+from ..spec.matrices import Matrices, Multiply
 
 
-class Stepwise:
-    needs_only_addresses = False
+class Steps:
+    def __init__(self, frame: Frame, round: Round, multiply: Multiply, matrices: Matrices) -> None:
+        self.frame, self.round, self._multiply, self._matrices = frame, round, multiply, matrices
 
-    def __init__(self, round: Round, multiply: Multiply) -> None:
-        self.round, self._multiply = round, multiply
-        program = round.program
-        self._copies = program.copies
-        self._actions = [action for action in program.actions if not isinstance(action, Copy)]
-        self._result = program.problem.result(program.rank)
+    def bind(self) -> None:
+        frame, round, matrices = self.frame, self.round, self._matrices
+        round.begin(frame, matrices.sent())
+        round.send_copies(frame)
+        self.bind_actions([act for act in round.program.actions if not isinstance(act, Copy)])
+        if matrices.gathered is not None:
+            keep_gathered(frame, round, matrices.gathered)
+        round.finish(frame, matrices.results())
+        matrices.normalise(frame)
 
-    def __call__(self, call: int, work: Work) -> None:
-        round = self.round
-        round.begin(call, work.sent())
-        if self._copies:
-            round.send_copies(self._copies)
-        try:
-            self.run_actions(self._actions, work)
-        except DistGemmError:
-            for result in work.results():  # an unfinished result must not look valid
-                result.fill_(torch.nan)
-            raise
-        if work.gathered is not None:
-            keep_gathered(round, work.gathered)
-        round.finish(work.results())
-
-    def run_actions(self, actions: list[Product | Sum], work: Work) -> None:
+    def bind_actions(self, actions: list[Product | Sum]) -> None:
         for action in actions:
-            self.round.wait(action.reads)
-            self.run(action, work)
+            self.round.wait(self.frame, action.reads)
+            self.bind_action(action)
 
-    def run(self, action: Product | Sum, work: Work) -> None:
+    def bind_action(self, action: Product | Sum) -> None:
         if isinstance(action, Sum):
-            self._add(action, work)
+            self._add(action)
         elif self.round.program.problem.collective == "gather":
-            self._multiply_gathered(action, work)
+            self._multiply_gathered(action)
+        elif self._is_ready_to_send():
+            self._deliver(self._matrices.a[action.box.slices(Box(0, 0, 0, 0))], action, False)
         else:
-            partial = self._room_for(action)
-            self._multiply_partial(action.box, work, partial)
-            self._deliver(partial, action)
+            self._multiply_partial(action.box, partial := self._target_of(action))
+            self._deliver(partial, action, _in_place(action))
 
-    def _multiply_partial(self, box: Box, work: Work, partial: torch.Tensor) -> None:
+    def _is_ready_to_send(self) -> bool:
+        a = self._matrices.a
+        return not self._matrices.bs and a.dtype == self.round.dtype and a.is_contiguous()
+
+    def _multiply_partial(self, box: Box, partial: torch.Tensor) -> None:
+        a, bs, _, epilogue, *_ = self._matrices
         # Scales and sparse weights come in blocks of columns, so a product starts where one does.
-        extra = box.left % work.epilogue.encoding.column_grain
+        extra = box.left % epilogue.encoding.column_grain
         rows, columns = slice(box.top, box.bottom), slice(box.left - extra, box.right)
-        wider = partial.new_empty((box.rows, box.columns + extra)) if extra else partial
-        epilogue = work.epilogue.of_partials().within(rows, columns)
-        self._multiply(work.a[rows], [work.bs[0][:, columns]], [wider], epilogue)
-        if extra:
-            partial.copy_(wider[:, extra:])
+        wider = self.frame.empty((box.rows, box.columns + extra), partial.dtype) if extra else None
+        a, bs = (a[rows], [bs[0][:, columns]]) if bs else (a[rows, columns], [])
+        outputs = [partial if wider is None else wider]
+        epilogue = epilogue.of_partials().within(rows, columns)
+        self._multiply(self.frame, Matrices(a, bs, outputs, epilogue))
+        if wider is not None:
+            self.frame.copy(partial, wider[:, extra:])
 
-    def _multiply_gathered(self, action: Product, work: Work) -> None:
-        if not work.outputs:
+    def _multiply_gathered(self, action: Product) -> None:
+        whole = self._matrices
+        if not whole.outputs:
             return
         part, everything = slice(action.box.top, action.box.bottom), slice(None)
-        region = (everything, part) if work.gathers_b else (part, everything)
-        work = work._replace(epilogue=work.epilogue.within(*region))
-        work = work.with_gathered(self.round.layers(action.reads[0].buffer)[0, part])
-        self._multiply(work.a, work.bs, [output[region] for output in work.outputs], work.epilogue)
+        region = (everything, part) if whole.gathers_b else (part, everything)
+        outputs = [output[region] for output in whole.outputs]
+        own = whole._replace(outputs=outputs, epilogue=whole.epilogue.within(*region))
+        rows = self.round.layers(action.reads[0].buffer)[0, part]
+        self._multiply(self.frame, own.with_gathered(rows))
 
-    def _add(self, action: Sum, work: Work) -> None:
-        buffer = action.reads[0].buffer
+    def _add(self, action: Sum) -> None:
+        buffer, program = action.reads[0].buffer, self.round.program
         if action.writes:
-            total = self._room_for(action)
-            self.add_layers(buffer, total, IDENTITY)
-            self._deliver(total, action)
+            self.add_layers(buffer, total := self._target_of(action), IDENTITY)
+            self._deliver(total, action, _in_place(action))
         else:
-            region = action.box.slices(self._result)
-            self.add_layers(buffer, work.outputs[0][region], work.epilogue.within(*region))
+            region = action.box.slices(program.problem.result(program.rank))
+            output, epilogue = self._matrices.outputs[0], self._matrices.epilogue
+            self.add_layers(buffer, output[region], epilogue.within(*region))
 
     def add_layers(self, buffer: Buffer, output: torch.Tensor, epilogue: Epilogue) -> None:
-        self.round.add(buffer, output, epilogue)
+        add_layers(self.frame, self.round, buffer, output, epilogue)
 
-    def _in_place(self, action: Action) -> bool:
-        last = action.writes[-1]
-        return not last.travels and last.box == action.box
-
-    def _room_for(self, action: Action) -> torch.Tensor:
-        if self._in_place(action):
+    def _target_of(self, action: Action) -> torch.Tensor:
+        if _in_place(action):
             return self.round.view(action.writes[-1])
-        box, device = action.box, self.round.transport.device
-        return torch.empty((box.rows, box.columns), dtype=self.round.dtype, device=device)
+        return self.frame.empty((action.box.rows, action.box.columns), self.round.dtype)
 
-    def _deliver(self, values: torch.Tensor, action: Action) -> None:
-        for chunk in action.writes[: -1 if self._in_place(action) else None]:
+    def _deliver(self, values: torch.Tensor, action: Action, in_place: bool) -> None:
+        for chunk in action.writes[: -1 if in_place else None]:
             part = values[chunk.box.slices(action.box)]
             if chunk.travels:
-                self.round.send(part, chunk)
+                self.round.send(self.frame, part, chunk)
             else:
-                self.round.view(chunk).copy_(part)
+                self.frame.copy(self.round.view(chunk), part)
 
 
-def keep_gathered(round: Round, gathered: torch.Tensor) -> None:
+def _in_place(action: Action) -> bool:
+    last = action.writes[-1]
+    return not last.travels and last.box == action.box
+
+
+def add_layers(
+    frame: Frame, round: Round, buffer: Buffer, output: torch.Tensor, epilogue: Epilogue
+) -> None:
+    """Adds the buffer's layers in order, in fp32, and applies the epilogue."""
+    if round.transport.gpu is None:
+        frame.call(Epilogue.apply_to_sum, epilogue, round.layers(buffer), output)
+        return
+    from ..comm.device import DeviceRound
+    from ..cuda import arguments, round_kernels
+    from ..cuda.launch import Launch
+
+    assert isinstance(round, DeviceRound)
+    size, rows = round.dtype.itemsize, buffer.box.rows
+    source = round.transport.window.base + DATA_OFFSET + buffer.offset * size
+    pieces = pieces_of(rows, fields := describe_sum(buffer, size))
+    entry = arguments.Sum(source, rows=rows, pieces=pieces, **fields)
+    launch = Launch(arguments.AddArguments(entry))
+    launch.place(launch.argument.result, output)
+    launch.place_epilogue(epilogue)
+    frame.add(round.configured(launch, round.kernels.add, round_kernels.blocks_for(pieces)))
+
+
+def keep_gathered(frame: Frame, round: Round, gathered: torch.Tensor) -> None:
     program = round.program
     assert program.staged is not None
-    round.wait(program.shards)
-    gathered.copy_(round.layers(program.staged.buffer)[0])
+    round.wait(frame, program.shards)
+    frame.copy(gathered, round.layers(program.staged.buffer)[0])

@@ -1,1 +1,1 @@
-"""What describes a call, with no tensors in it."""
+"""What describes a call: its options, its operands' forms, and the steps that it comes to."""

@@ -27,14 +27,6 @@ class Encoding(NamedTuple):
     compressed: tuple[torch.Tensor, ...] = ()
     offsets: torch.Tensor | None = None
 
-    def tensors(self) -> list[torch.Tensor]:
-        every = (self.a_scale, *self.b_scales, *self.compressed, self.offsets)
-        return [tensor for tensor in every if tensor is not None]
-
-    def layout(self) -> tuple[object, ...]:
-        """What a prepared launch depends on."""
-        return (self.blocked, *[(t.shape, t.stride(), t.dtype) for t in self.tensors()])
-
     @property
     def column_grain(self) -> int:
         """A part of `b` must start at a multiple of this."""

@@ -1,25 +1,25 @@
 """What follows a product: activation(alpha * product + beta * c + bias)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
+from .activations import ACTIVATIONS
 from .encoding import PLAIN, Encoding
 
-ELEMENTWISE: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
-    None: lambda values: values,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "silu": F.silu,
-}
+
+def activate(activation: str | None, values: torch.Tensor) -> torch.Tensor:
+    """For a gated activation, `values` are the gate's."""
+    function = ACTIVATIONS[activation].function
+    return getattr(F, function)(values) if function else values
 
 
 class Epilogue(NamedTuple):
     """`biases` is empty or has an entry for each `b`.
 
-    With swiglu the outputs are the result and, if they are kept, the two pre-activations.
+    If it is gated, the outputs are the result and, if they are kept, the two pre-activations.
     `amax` is raised to the results' largest magnitude. `encoding` goes wherever the product does.
     """
 
@@ -32,15 +32,13 @@ class Epilogue(NamedTuple):
     encoding: Encoding = PLAIN
 
     @property
+    def gated(self) -> bool:
+        return ACTIVATIONS[self.activation].gated
+
+    @property
     def is_identity(self) -> bool:
         unscaled = self.alpha == 1 and self.c is None and not self.biases
         return unscaled and self.activation is None and self.amax is None
-
-    def layout(self) -> tuple[object, ...]:
-        """What a prepared launch depends on."""
-        terms = (self.c, self.amax, *self.biases)
-        described = [None if t is None else (t.dtype, t.stride()) for t in terms]
-        return (self.activation, self.encoding.layout(), *described)
 
     def of_partials(self) -> "Epilogue":
         """For a reduction's products. The rest follows their sum."""
@@ -68,16 +66,42 @@ class Epilogue(NamedTuple):
                 product.add_(self.c, alpha=self.beta)
             if self.biases and (bias := self.biases[index]) is not None:
                 product.add_(bias)
-        if self.activation == "swiglu":
+        if self.gated:
             gate, up = products
-            results = [F.silu(gate) * up, gate, up]
+            results = [activate(self.activation, gate) * up, gate, up]
         else:
-            results = [ELEMENTWISE[self.activation](product) for product in products]
+            results = [activate(self.activation, product) for product in products]
         for output, result in zip(outputs, results, strict=False):
             output.copy_(result)
         if self.amax is not None:
-            for output in outputs[: 1 if self.activation == "swiglu" else None]:
+            for output in outputs[: 1 if self.gated else None]:
                 self.amax.copy_(torch.maximum(self.amax, output.abs().amax().float()))
+
+    def apply_to_sum(self, layers: torch.Tensor, output: torch.Tensor) -> None:
+        """Adds the layers in order, in fp32."""
+        first, *others = layers
+        total = first.to(torch.float32, copy=True)
+        for layer in others:
+            total += layer
+        self.apply([total], [output])
+
+
+class Norm(NamedTuple):
+    """An RMS norm of each row of the rounded result."""
+
+    weight: torch.Tensor
+    eps: float
+    output: torch.Tensor
+
+    def apply(self, result: torch.Tensor) -> None:
+        self.output.copy_(rms_norm(result, self.weight, self.eps))
+
+
+def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+    """In fp32, rounded once."""
+    if weight.dtype == x.dtype and x.is_cuda:
+        return F.rms_norm(x, x.shape[-1:], weight, eps)
+    return F.rms_norm(x.float(), x.shape[-1:], weight.float(), eps).to(x.dtype)
 
 
 IDENTITY = Epilogue()

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .encoding import SCALE_BLOCK, Encoding, blocks_in
+from .frame import Frame
 
 _LINE_BYTES = 128  # TMA loads whole lines fastest
 
@@ -63,13 +64,13 @@ class ScaledRows(NamedTuple):
 Shard = torch.Tensor | ScaledRows
 
 
-def copy_shard(target: torch.Tensor, shard: Shard) -> None:
+def copy_shard(frame: Frame, target: torch.Tensor, shard: Shard) -> None:
     if isinstance(shard, torch.Tensor):
-        target.copy_(shard)
+        frame.copy(target, shard)
         return
     values, scales = shard.parts_of(target)
-    values.view(torch.uint8).copy_(shard.values.view(torch.uint8))
+    frame.copy(values.view(torch.uint8), shard.values.view(torch.uint8))
     own = shard.scale_rows()
     if shard.rows_per_scale > 1:
-        own = own.repeat_interleave(shard.rows_per_scale, 0)[: len(scales)]
-    scales.copy_(own)
+        own = frame.repeated(own, shard.rows_per_scale, 0)[: len(scales)]
+    frame.copy(scales, own)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ..gemms.hopper.config import Variant
 from ..runtime import planner
-from ..runtime.planner import Option, Setting, Task
+from ..runtime.task import Option, Setting, Task
 from ..schedules import SCHEDULES, build_programs
 from ..schedules.program import Chunk, Chunking, split
 from .bench.case import Case
@@ -13,10 +13,6 @@ from .bench.case import Case
 Row = dict[str, str]
 
 _MOST_LISTED = 8
-_WHY_LEFT_OUT = {
-    "ring": "it rounds at every hop, unless --reduce-dtype is fp32",
-    "one-shot": "it would hold the whole result once for each rank, which is too much memory",
-}
 
 
 def task_of(case: Case, sent_type: str) -> Task:
@@ -72,16 +68,13 @@ class Explanation:
 
     def left_out(self) -> dict[str, str]:
         """The schedules that `auto` does not consider, and why."""
-        eligible = planner.eligible(self._compared)
-        names = SCHEDULES[self._task.problem.collective]
-        return {name: _WHY_LEFT_OUT[name] for name in names if name not in eligible}
+        return planner.left_out(self._compared)
 
     def _best_options(self) -> Iterator[Option]:
         for name in SCHEDULES[self._task.problem.collective]:
-            found = list(planner.options_for(self._compared, self._setting, name, must_fuse=False))
-            for fused in (False, True):
-                if alike := [option for option in found if (option.kernel is not None) == fused]:
-                    yield min(alike, key=planner.merit)
+            found = list(planner.options_for(self._compared, self._setting, name, named=False))
+            for executor in dict.fromkeys(option.executor for option in found):
+                yield min((each for each in found if each.executor == executor), key=planner.cost)
 
     def alternatives(self) -> list[Row]:
         """The best of each schedule and way of launching, fastest first."""
@@ -93,10 +86,10 @@ class Explanation:
                 "kernels": f"one, with tiles of {kernel}" if kernel else "one for each block",
                 "sending": in_words(chunking),
                 "verdict": "chosen"
-                if (schedule, kernel is None) == (plan.schedule, plan.kernel is None)
+                if (schedule, executor) == (plan.schedule, plan.executor)
                 else "only by name" * (schedule in left_out),
             }
-            for seconds, schedule, chunking, kernel in sorted(
+            for seconds, schedule, chunking, kernel, executor in sorted(
                 self._best_options(), key=lambda option: option.seconds
             )
         ]

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import distgemm as dg
 from distgemm.autograd import dispatch
-from distgemm.autograd.call import PLAIN_FIELDS, Call
+from distgemm.spec.spec import Spec
 
 
 def leaves(*shapes):
@@ -97,9 +97,9 @@ def test_out_when_compiled():
     torch.testing.assert_close(out, expected)
 
 
-def test_plain_calls_bypass_the_custom_ops():
+def test_plain_calls_bypass_autograd():
     a, b = leaves((5, 4), (4, 3))
-    with mock.patch.object(dispatch, "run") as run:
+    with mock.patch.object(dispatch, "_apply_functionally") as run:
         dg.gemm(a.detach(), [b.detach()], alpha=2)
         with torch.no_grad():
             dg.gemm(a, b)
@@ -110,6 +110,6 @@ def test_plain_calls_bypass_the_custom_ops():
 
 def test_torch_accepts_the_registration():
     a, b, bias = leaves((2, 5, 4), (4, 3), 3)
-    arguments = Call(a, [b], [bias], alpha=2.0)[:PLAIN_FIELDS]
+    arguments = [a, b, bias], None, *Spec("gemm", "a,b,bias", alpha=2.0)[1:]
     outcomes = torch.library.opcheck(torch.ops.distgemm.gemm, arguments)
     assert set(outcomes.values()) == {"SUCCESS"}

@@ -14,6 +14,8 @@ from distgemm.gemms.hopper import choice
 from distgemm.gemms.hopper.launch import addressable, variant_of
 from distgemm.gemms.hopper.local import shape_of
 from distgemm.spec.epilogue import IDENTITY, Epilogue
+from distgemm.spec.frame import EagerFrame
+from distgemm.spec.matrices import Matrices
 from tests.commands import assert_refused, output_of
 from tests.ranks import start_python
 
@@ -111,7 +113,7 @@ def operands(m, n, k, layout):
         else torch.empty(shape, dtype=torch.bfloat16, device="meta")
         for letter, shape in zip(layout, [(m, k), (k, n)], strict=True)
     )
-    return addressable(a, [b])
+    return addressable(EagerFrame(a.device), Matrices(a, [b], [], IDENTITY))[:2]
 
 
 def missing(configs):
@@ -124,7 +126,7 @@ def test_after_compile_a_sweep_of_m_compiles_nothing(compiled):
     for m, (n, k) in itertools.product(range(1, 4097), [(1280, 8192), (8192, 1024), (1001, 520)]):
         a, bs = operands(m, n, k, "nt")
         variant = variant_of("local", a, bs, a.dtype, IDENTITY, 1)
-        chosen.add(choice.ranked(variant, shape_of(a, bs, [a], IDENTITY), 132)[0])
+        chosen.add(choice.ranked(variant, shape_of(Matrices(a, bs, [a], IDENTITY)), 132)[0])
     assert len(chosen) > 5
     assert not missing(chosen)
     for role in ("gather", "scatter"):

@@ -6,10 +6,10 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distgemm.cuda.arguments import ACTIVATIONS
 from distgemm.gemms.hopper import choice
 from distgemm.gemms.hopper.choice import Shape
 from distgemm.gemms.hopper.config import Variant
+from distgemm.spec.activations import ACTIVATIONS
 
 VARIANTS = [
     Variant("bfloat16", output, role, a_k_major, b_k_major, activation, c_type=c_type)

@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from distgemm.ops.operands import Operands
+from distgemm.ops.scales import encode_scales
 from distgemm.spec.encoding import Encoding
 from distgemm.spec.epilogue import Epilogue
-from tests.encoded import encode, scales
+from distgemm.spec.frame import EagerFrame
+from distgemm.spec.matrices import Matrices
+from tests.encoded import encode
 from tests.exact import Numbers
 from tests.ops.test_gemm import assert_rounded, transposed
 
@@ -37,8 +39,7 @@ def check_tilings(a, bs, epilogue, expected, dtype=torch.bfloat16):
         if epilogue.amax is not None:
             epilogue.amax.zero_()
         # Few SMs, so that each takes several tiles.
-        prepared = local.prepare(get_device(0), 12, a, bs, outputs, epilogue, config)
-        prepared(a, bs, outputs, epilogue)
+        local.prepare(get_device(0), 12, Matrices(a, bs, outputs, epilogue), config)()
         try:
             assert_rounded(outputs[0], expected)
             assert epilogue.amax is None or epilogue.amax == outputs[0].abs().max()
@@ -55,9 +56,14 @@ def operands_of(numbers, form, count=1, depth=K, batches=(), size=(M, N)):
         return a, bs, Encoding(), [a.float() @ b.float() for b in bs]
     a = encode(numbers, form, m, depth)
     bs = [encode(numbers, form, n, depth, is_weight=True, batches=batches) for _ in range(count)]
-    values = [b.values for b in bs] if count > 1 else bs[0].values
-    checked = Operands(a.values, values, None, batched=True, **scales(a, *bs))
-    return checked.a, checked.bs, checked.encoding, [a.dense @ b.dense for b in bs]
+    values, products = [b.values for b in bs], [a.dense @ b.dense for b in bs]
+    if form == "sparse":
+        encoding = Encoding(compressed=tuple(weight.blocks for weight in values))
+        values = [weight.blocks.as_strided(weight.shape, (0, 0)) for weight in values]
+    else:
+        named = [("b_scale", b.scale) for b in bs]
+        encoding = encode_scales(EagerFrame(numbers.device), a.values, values, a.scale, named)
+    return a.values, values, encoding, products
 
 
 FORMS = pytest.mark.parametrize("form", ["dense", "row", "block", "sparse"])

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import distgemm as dg
+from distgemm.gemms.families import FAMILIES
 from distgemm.gemms.hopper import local, tuning
 from distgemm.gemms.hopper.choice import TILINGS, Shape, ranked
 from distgemm.gemms.hopper.config import Tiling, Variant
+from distgemm.runtime.runtime import forget_calls
 from distgemm.tools.bench import case as bench_case
 from distgemm.tools.bench import local as bench_local
 from distgemm.tools.bench import tuner
@@ -156,11 +158,10 @@ def test_what_is_stored_is_what_gemm_looks_up(monkeypatch, size, options):
     def choose(case, crowded):
         raise LookedUp(case)
 
+    forget_calls()
     gpu, cpu = mock.MagicMock(sms=77), torch.device("cpu")
     monkeypatch.setattr(tuning, "choose", choose)
-    monkeypatch.setattr(
-        "distgemm.ops.local.best_multiply", lambda *_: lambda *work: local.multiply(gpu, 77, *work)
-    )
+    monkeypatch.setattr(FAMILIES["cpu"], "_bind", lambda _, __, *call: local.bind(gpu, 77, *call))
     case = bench_case.Case("gemm", *size, **options)
     with dg.limit_sms(77), pytest.raises(LookedUp) as looked_up:
         bench_local.contenders(Data(case, cpu, 0))["distgemm"](0)

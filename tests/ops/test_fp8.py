@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import distgemm as dg
-from distgemm.autograd.call import Call
+from distgemm.spec.spec import Spec
 from tests.encoded import E4M3, E5M2, encode, scales
 from tests.exact import Numbers, assert_exact, product
 from tests.ops.test_gemm import ACTIVATIONS, assert_rounded, transposed
@@ -406,11 +406,9 @@ def test_bias_and_c_have_gradients(activation):
 def test_torch_accepts_the_registration():
     numbers = Numbers(torch.device("cpu"))
     (a, b), bias = operands(numbers, "block"), trainable(numbers(N))
-    encoding = {"a_scale": a.scale, "b_scales": [b.scale], "return_amax": True}
-    call = Call(a.values, [b.values], [bias], **encoding)
+    spec = Spec("gemm", "a,b,bias,a_scale,b_scale", return_amax=True)
+    call = [a.values, b.values, bias, a.scale, b.scale], None, *spec[1:]
     # torch's check of the schema compares the arguments with operations that FP8 lacks.
     checks = ("test_faketensor", "test_aot_dispatch_dynamic")
-    outcomes = torch.library.opcheck(
-        torch.ops.distgemm.gemm_encoded, tuple(call), test_utils=checks
-    )
+    outcomes = torch.library.opcheck(torch.ops.distgemm.gemm, call, test_utils=checks)
     assert set(outcomes.values()) == {"SUCCESS"}

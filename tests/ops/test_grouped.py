@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import distgemm as dg
+from distgemm.spec.spec import describe
 from tests.encoded import encode, scales
 from tests.exact import Numbers, assert_exact, product
 
@@ -21,8 +22,13 @@ ENDS = {
     "empty groups": [0, 201, 201, 400],
     "some left over": [7, 7, 150, 299],
     "nothing": [0, 0, 0, 0],
-    "decreasing": [-5, 200, 90, 333],
-    "overrunning": [100, 401, 2**31 - 1, 50],
+}
+BAD_ENDS = {
+    "negative": [-5, 90, 200, 333],
+    "decreasing": [5, 200, 90, 333],
+    "counts": [150, 50, 100, 100],
+    "overrunning": [100, 200, 300, 401],
+    "far beyond": [100, 401, 2**31 - 1, 50],
 }
 UNEVEN = [3, 3, 150, 299]
 
@@ -48,7 +54,7 @@ def operands(numbers, form, groups=4, dtype=torch.bfloat16):
 def looped(a, b, ends):
     if a.dim() == 3:
         return looped(b.mT, a.mT, ends).mT
-    edges = [min(edge, EXTENT) for edge in itertools.accumulate([0, *ends], max)]
+    edges = [0, *ends]
     parts = list(itertools.starmap(slice, itertools.pairwise(edges)))
     if b.dim() == 2:
         return torch.stack([product(a[:, part], b[part]) for part in parts])
@@ -71,6 +77,17 @@ def test_any_offsets_in_a_repeated_call(numbers, form):
         assert_exact(dg.grouped_gemm(a, b, offs=offsets(numbers, ends)), expected, name)
         dg.grouped_gemm(a, b, offs=offs.copy_(offsets(numbers, ends)), out=out.fill_(torch.nan))
         assert_exact(out, expected, name)
+
+
+@pytest.mark.parametrize("name", BAD_ENDS)
+@pytest.mark.parametrize("form", FORMS)
+def test_bad_offsets_raise_on_the_host_and_give_nan_in_the_kernel(numbers, form, name):
+    (a, b), offs = operands(numbers, form), offsets(numbers, BAD_ENDS[name])
+    on_hopper = a.is_cuda and torch.cuda.get_device_capability() == (9, 0)
+    if on_hopper:
+        assert dg.grouped_gemm(a, b, offs=offs, activation="relu").isnan().all()
+    with pytest.raises(ValueError, match=r"offs\[\d\] is -?\d+, but must lie between"):
+        dg.grouped_gemm(*((a.float(), b.float()) if on_hopper else (a, b)), offs=offs)
 
 
 @pytest.mark.parametrize("form", ["rows", "depth"])
@@ -274,9 +291,9 @@ def test_traced_shapes_are_the_real_ones(form):
     else:
         (a, b), offs = operands(numbers, form), offsets(numbers, UNEVEN)
     real = dg.grouped_gemm(a, b, offs=offs)
-    arguments = a, [b], offs, 1.0, None, None, False, None, None
+    spec, tensors = describe("grouped_gemm", a, b, {}, {}, [("offs", offs)] * (offs is not None))
     with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
-        (traced,) = torch.ops.distgemm.grouped_gemm(*arguments)
+        (traced,) = torch.ops.distgemm.grouped_gemm(tensors, None, *spec[1:])
     assert (traced.shape, traced.stride()) == (real.shape, real.stride())
 
 

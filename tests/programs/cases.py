@@ -16,9 +16,7 @@ import pytest
 import torch
 
 import distgemm as dg
-from distgemm.ops import room
-from distgemm.ops.repeat import Repeat
-from distgemm.runtime.stepwise import Stepwise
+from distgemm.ops import operands
 from distgemm.tools.doctor.soak import memory_in_use
 from tests.exact import assert_exact, check_gather, check_scatter, product
 from tests.programs import operations
@@ -62,23 +60,19 @@ def results_too_large(group, numbers):
 
 
 def large_calls_stay_in_step(group, numbers):
-    """Each rank asks for room once, whether it takes the short cut, leaves it or has none."""
+    """Each rank asks for room once, whether it has bound the call before or not."""
     a, b = numbers(16, 16), numbers(16, 16)
     expected, out = group.size * product(a, b), torch.empty_like(a)
-    with (
-        mock.patch.object(room, "_LARGE_BYTES", 1),
-        mock.patch.object(Stepwise, "needs_only_addresses", group.device.type == "cpu"),
-        mock.patch.object(Repeat, "__call__", autospec=True, side_effect=Repeat.__call__) as repeat,
-    ):
+    group.runtime.forget()
+    with mock.patch.object(operands, "LARGE_BYTES", 1):
         for turn in range(4):
             own = a.clone()
             if group.rank == 0 and turn == 2:
-                group.runtime.repeats.clear()
+                group.runtime.forget()
             target = own if group.rank == 1 and turn == 3 else out
             before = group.runtime.agreement.sequence
             assert_exact(dg.gemm_all_reduce(own, b, group, out=target), expected)
             assert turn == 0 or group.runtime.agreement.sequence == before + 2
-    assert repeat.called or group.device.type == "cuda"
     group.runtime.forget()
 
 

@@ -35,11 +35,11 @@ def corrupting(least_elements):
     """The last element of rank 0's larger chunks reaches rank 1 changed."""
     send = HostRound.send
 
-    def faulty(round, source, chunk):
+    def faulty(round, frame, source, chunk):
         if (chunk.sender, chunk.rank) == (0, 1) and source.numel() >= least_elements:
-            source = source.clone()
-            source[-1, -1] = 0
-        send(round, source, chunk)
+            source = frame.copy_of(source)
+            frame.call(torch.Tensor.zero_, source[-1, -1])
+        send(round, frame, source, chunk)
 
     with mock.patch.object(HostRound, "send", faulty):
         yield
@@ -114,13 +114,14 @@ def without_the_release():
     group = dg.init(timeout=TIMEOUT)
     a, b = torch.ones(2, 8, 8)
     dg.all_gather_gemm(a, b, group, schedule="sequential")
+    group.runtime.forget()
 
     def without_waiting(agreement, message):
         return (message,) * agreement.size
 
-    def slowly(round, chunks, wait=HostRound.wait):
-        wait(round, chunks)
-        time.sleep(0.5 * (group.rank == 0))
+    def slowly(round, frame, chunks, wait=HostRound.wait):
+        wait(round, frame, chunks)
+        frame.call(time.sleep, 0.5 * (group.rank == 0))
 
     def results():
         try:

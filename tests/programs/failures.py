@@ -1,5 +1,6 @@
 """One rank lets the others down. Each section opens a group of its own, with a short timeout."""
 
+import contextlib
 import sys
 from unittest import mock
 
@@ -64,11 +65,12 @@ def withheld_chunk(group, everyone):
     a, b = numbers(32, 64), numbers(64, 64).T
     amax = torch.zeros((), device=group.device)
     dg.all_gather_gemm(a, b, group, schedule="rotate", amax=amax)
+    withholding = contextlib.ExitStack()
     if group.rank == 0:
-        for executor in group.runtime._executors._values.values():
-            executor.round.send_copies = lambda copies: None
-            if gemm := getattr(executor, "_gemm", None):
-                gemm.arguments.tables.pushed_pieces = 0
+        group.runtime.forget()
+        for silent in ("comm.transport.Round", "comm.mapped.MappedRound"):
+            withholding.enter_context(mock.patch(f"distgemm.{silent}.send_copies"))
+        withholding.enter_context(mock.patch("distgemm.runtime.fused._queue", return_value=0))
     out = torch.zeros(32 * group.size, 64, dtype=a.dtype, device=group.device)
 
     def gather():
@@ -76,7 +78,8 @@ def withheld_chunk(group, everyone):
         group.synchronize()
 
     if group.rank == 0:
-        dg.all_gather_gemm(a, b, group, schedule="rotate", amax=amax)
+        with withholding:
+            dg.all_gather_gemm(a, b, group, schedule="rotate", amax=amax)
     else:
         with pytest.raises(dg.PeerTimeout, match=r"all_gather_gemm: .* for rank 0"):
             gather()

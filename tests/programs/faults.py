@@ -101,10 +101,10 @@ def strike(fault):
 def before(method, action, when=lambda round, *arguments: True):
     original = getattr(HostRound, method)
 
-    def delayed(*arguments):
-        if when(*arguments):
-            action()
-        original(*arguments)
+    def delayed(round, frame, *arguments):
+        if when(round, *arguments):
+            frame.call(action)
+        original(round, frame, *arguments)
 
     setattr(HostRound, method, delayed)
 
@@ -136,6 +136,7 @@ def act_as_culprit(fault, warm, drained):
     endings = KeyError, KeyboardInterrupt, SystemExit, dg.DistGemmError
     with pytest.raises(endings), dg.init(timeout=60) as group:  # noqa: PT012
         call, _ = prepare_call(fault, group, warm)
+        group.runtime.forget()
         if fault.moment == "before":
             strike(fault)
         elif fault.moment == "agreed":

@@ -10,8 +10,9 @@ import torch
 import torch.nn.functional as F
 
 import distgemm as dg
-from distgemm.ops.reduce import reduce
+from distgemm.autograd.dispatch import apply
 from distgemm.schedules.program import Chunking
+from distgemm.spec.spec import Spec
 from tests.exact import (
     Numbers,
     assert_exact,
@@ -73,9 +74,8 @@ def regather(group, numbers):
     a, b, total = sharded_along_k(group, numbers, (203, 136), 328)
     whole, sizes = numbers(203, 328), lopsided(203, group.size)
     for schedule in SCATTERS * 2:
-        gathered = torch.zeros_like(whole)
-        pair = part(whole, sizes, group.rank, 0), gathered
-        result = reduce("scatter", a, b, group, sizes=sizes, schedule=schedule, regather=pair)
+        spec = Spec("scatter_and_regather", "a,b,shard", sizes=tuple(sizes), schedule=schedule)
+        result, gathered = apply(spec, [a, b, part(whole, sizes, group.rank, 0)], group)
         assert_exact(result, part(total, sizes, group.rank, 0), schedule)
         assert_exact(gathered, whole, schedule)
 

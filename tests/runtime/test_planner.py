@@ -6,7 +6,7 @@ import pytest
 
 from distgemm.gemms.hopper.config import Variant
 from distgemm.runtime import planner
-from distgemm.runtime.planner import Setting, Task
+from distgemm.runtime.task import Setting, Task
 from distgemm.schedules import SCHEDULES
 from distgemm.schedules.cost import NVLINK, Link
 from distgemm.schedules.program import Problem, split
@@ -44,9 +44,9 @@ def test_it_does_not_matter_which_rank_has_which_shard(collective):
 
 @pytest.mark.parametrize("rows", [4, 512, 8192])
 @pytest.mark.parametrize("sent_type", ["bfloat16", "float32"])
-def test_auto_considers_ring_only_if_fp32_is_sent(rows, sent_type):
+def test_auto_never_considers_ring(rows, sent_type):
     options = planner.options(task("scatter", rows, sent_type=sent_type), HOPPER)
-    assert ("ring" in {option.schedule for option in options}) == (sent_type == "float32")
+    assert {option.schedule for option in options} == {"direct", "sequential"}
 
 
 @pytest.mark.parametrize(("rows", "considered"), [(4, True), (16384, False)])

@@ -9,7 +9,9 @@ import functools
 import math
 from typing import NamedTuple
 
-from .config import TILE_K, KernelConfig, Tiling, Variant
+from ...schedules.tiles import TILE_K
+from ...spec.activations import ACTIVATIONS
+from .config import KernelConfig, Tiling, Variant
 
 LARGEST_SENT_TILING = Tiling(128, 256, 2)
 
@@ -96,7 +98,6 @@ _EXCHANGE_CLOCKS, _EXCHANGE_CLOCKS_PER_ELEMENT = 150, 0.34  # for split K
 _PAUSE_CLOCKS = 100
 _FP8_PACES = {"scaled": 1.05, "block-scaled": 1.08}
 _SPARSE_OVERHEAD_ROWS = 56  # each instruction also reads its weights, however few its rows
-_EPILOGUE_WEIGHTS = {"gelu": 2.4, "silu": 1.8, "swiglu": 1.3}
 
 # Energy, in seconds of the power limit.
 _PER_FLOP = 1 / 2.6e15
@@ -134,7 +135,7 @@ def cluster_tile(config: KernelConfig) -> tuple[int, int]:
 
 def longest(*times: float) -> float:
     """A maximum with a soft corner: limits that are close get in each other's way."""
-    return float(sum(time**8 for time in times) ** (1 / 8))
+    return float(sum([time**8 for time in times]) ** (1 / 8))
 
 
 def _multiplying_clocks(config: KernelConfig, flops: int) -> float:
@@ -193,7 +194,7 @@ class Timing:
         alone = _ALONE_IN_PAIR if tiling.cluster_size == 1 and 2 * tiles <= sms else 1
         latency = alone * (1 + min(1, sms / 132)) / 2  # few SMs make no queue at the memory
         step = _step_clocks(config, step_flops, shape.rows, (tile_rows, tile_columns), latency)
-        weight = _EPILOGUE_WEIGHTS.get(variant.activation or "", 1) + 2 * bool(variant.c_type)
+        weight = ACTIVATIONS[variant.activation].cost + 2 * bool(variant.c_type)
         epilogue = rows * columns * _EPILOGUE_CLOCKS_PER_ELEMENT * weight
         if tiling.pingpong:  # one warpgroup does it, beside the other's multiplication
             clocks, exposed = max(steps * step, 1.2 * epilogue), 2 * epilogue
@@ -236,12 +237,17 @@ def estimate(config: KernelConfig, shape: Shape, sms: int) -> float:
     return _LAUNCH_SECONDS + Timing(config, shape, sms).total
 
 
+# One object for each, because it remembers what follows from it.
+config_for = functools.cache(KernelConfig)
+
+
 @functools.cache
 def configs_for(variant: Variant) -> tuple[KernelConfig, ...]:
-    configs = (KernelConfig(tiling, variant) for tiling in _TILINGS_BY_FORM[variant.form])
+    configs = (config_for(tiling, variant) for tiling in _TILINGS_BY_FORM[variant.form])
     return tuple(config for config in configs if config.is_feasible)
 
 
+@functools.lru_cache(maxsize=256)
 def ranked(
     variant: Variant, shape: Shape, sms: int, *, crowded: bool = False
 ) -> list[KernelConfig]:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, get_args
 
-from ...cuda.arguments import ACTIVATIONS, TYPES
+from ...cuda.arguments import TYPES
 from ...cuda.jit import Recipe
+from ...schedules.tiles import TILE_K, Grid
+from ...spec.activations import ACTIVATIONS, code_of
 
-TILE_K = 64  # of 16 bits. A stage of FP8 has as many bytes.
 _SHARED_LIMIT = 232_448
 _BARRIER_BYTES, _BARRIER_BYTES_PER_STAGE = 384, 48
 _PTX_TYPES = {"bfloat16": "bf16", "float16": "f16", "float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
@@ -25,6 +26,11 @@ def form_of(dtype: str, blocked: bool, sparse: bool) -> Form:
     if dtype.startswith("float8"):
         return "block-scaled" if blocked else "scaled"
     return "sparse" if sparse else "dense"
+
+
+def default_sent_type(dtype: str, output: str) -> str:
+    """For partial sums: bf16 where that loses neither range nor digits that the result keeps."""
+    return "bfloat16" if output == "bfloat16" and dtype not in ("float16", "float32") else "float32"
 
 
 class Tiling(NamedTuple):
@@ -79,7 +85,7 @@ class Variant(NamedTuple):
 
     @property
     def gated(self) -> bool:
-        return self.activation == "swiglu"
+        return ACTIVATIONS[self.activation].gated
 
     @property
     def output_size(self) -> int:
@@ -98,55 +104,55 @@ class KernelConfig:
     tiling: Tiling
     variant: Variant
 
-    @property
+    @cached_property
     def teams(self) -> int:
         return 2 if self.tiling.pingpong else 1
 
-    @property
+    @cached_property
     def consumers(self) -> int:
         tiling = self.tiling
         if self.variant.form == "sparse":
             return min(2, self.output_columns // 64) or 1
         return 2 if tiling.pingpong or tiling.tile_m == 256 else tiling.tile_m // 64
 
-    @property
+    @cached_property
     def threads(self) -> int:
         return 128 * (self.consumers + 1)
 
-    @property
+    @cached_property
     def _column_shares(self) -> int:
         """With a sparse `b` the warpgroups divide a tile's columns, and otherwise its rows."""
         return self.consumers if self.variant.form == "sparse" else 1
 
-    @property
+    @cached_property
     def strips(self) -> int:
         return self.tiling.tile_m * self.teams * self._column_shares // (64 * self.consumers)
 
-    @property
+    @cached_property
     def accumulators(self) -> int:
         return self.strips * self.tiling.tile_n // (2 * self._column_shares)
 
-    @property
+    @cached_property
     def piece_columns(self) -> int:
         """Of each FP8 instruction: the whole strip, if its partial sums fit in registers."""
         whole = self.tiling.tile_n
         fits = self.accumulators + whole // 2 + _SPARE_REGISTERS <= self._registers[1]
         return whole if fits or not self.variant.scaled else whole // 2
 
-    @property
+    @cached_property
     def _busy_registers(self) -> int:
         return self.accumulators + self.piece_columns // 2 * self.variant.scaled
 
-    @property
+    @cached_property
     def output_columns(self) -> int:
         return self.tiling.tile_n // 2 if self.variant.gated else self.tiling.tile_n
 
-    @property
+    @cached_property
     def _stored_bytes(self) -> int:
         """In each row that a warp stores, over all its strips."""
         return self.strips * self.output_columns * self.variant.output_size // self._column_shares
 
-    @property
+    @cached_property
     def box_row_bytes(self) -> int:
         return self._shared_plan.box_row_bytes
 
@@ -157,23 +163,23 @@ class KernelConfig:
         widest = narrowest if self.variant.role == "scatter" else strip
         return [width for width in (16, 32, 64, 128) if narrowest <= width <= widest]
 
-    @property
+    @cached_property
     def b_bytes(self) -> int:
         """In each stage."""
         sparse = self.variant.form == "sparse"
         return self.tiling.tile_n * (_SPARSE_BYTES_PER_COLUMN if sparse else 2 * TILE_K)
 
-    @property
+    @cached_property
     def _columns_per_scale(self) -> int:
         """So many neighbours always lie in one block, wherever the tile is."""
         blocked = self.variant.form == "block-scaled"
         return math.gcd(self.output_columns, _SCALE_BLOCK) if blocked else 1
 
-    @property
+    @cached_property
     def b_row_bytes(self) -> int:
         return 128 if self.variant.b_k_major else math.gcd(self.output_columns * 2, 128)
 
-    @property
+    @cached_property
     def holds_tile(self) -> bool:
         """Whether a finished tile waits in registers, to be stored during the next one."""
         tiling, variant = self.tiling, self.variant
@@ -185,7 +191,7 @@ class KernelConfig:
             and self._busy_registers + packed + 40 <= self._registers[1]
         )
 
-    @property
+    @cached_property
     def _registers(self) -> tuple[int, int]:
         """For each producer and each consumer thread."""
         if self.consumers == 3:
@@ -219,11 +225,11 @@ class KernelConfig:
         used = stages * stage + slots * slot + fixed
         return _SharedPlan(stages, row_bytes, slots, min(_SHARED_LIMIT, -(-used // 1024) * 1024))
 
-    @property
+    @cached_property
     def stages(self) -> int:
         return self._shared_plan.stages
 
-    @property
+    @cached_property
     def shared_bytes(self) -> int:
         return self._shared_plan.size
 
@@ -242,6 +248,10 @@ class KernelConfig:
             and self.stages >= 3
         )
 
+    def grid(self, clusters: int) -> Grid:
+        tile_m, _, cluster_m, cluster_n, splits, _ = self.tiling
+        return Grid(tile_m, self.output_columns, cluster_m, cluster_n, splits, clusters)
+
     def recipe(self, traced_spans: int = 0) -> Recipe:
         tiling, variant = self.tiling, self.variant
         macros = {
@@ -252,7 +262,7 @@ class KernelConfig:
             "PIECE_COLUMNS": self.piece_columns,
             "COLUMNS_PER_SCALE": self._columns_per_scale,
             "OUTPUT": f"Type({TYPES.index(variant.output)})",
-            "ACTIVATION": f"Activation({ACTIVATIONS.index(variant.activation)})",
+            "ACTIVATION": f"Activation({code_of(variant.activation)})",
             "KEEPS_PREACTIVATIONS": int(variant.keeps_preactivations),
             "HAS_BIAS": int(variant.has_bias),
             "HAS_C": int(variant.c_type is not None),
@@ -283,7 +293,7 @@ class KernelConfig:
             macros["TRACED_SPANS"] = traced_spans
         return Recipe("gemm.cu", tuple(macros.items()), "sm_90a")
 
-    @property
+    @cached_property
     def _wgmma_columns(self) -> int:
         return self.tiling.tile_m if self.variant.form == "sparse" else self.piece_columns
 

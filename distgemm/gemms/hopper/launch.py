@@ -1,27 +1,20 @@
-"""Prepares a launch of the GEMM kernel once, so that each call only fills in addresses."""
+"""Describes a call's matrices to the GEMM kernel."""
 
 import functools
-import operator
-import threading
 
 import torch
 
 from ...cuda import arguments
-from ...cuda.driver import Device, Kernel, Launch, load_module
+from ...cuda.driver import Device, Kernel, load_module
 from ...cuda.jit import cached_cubin
-from ...cuda.matrices import (
-    EncodingArgument,
-    EpilogueArgument,
-    TensorMap,
-    describe,
-    tma_can_load,
-    tma_can_store,
-)
+from ...cuda.launch import Launch, TensorMap, describe, tma_can_load, tma_can_store
+from ...schedules.tiles import TILE_K
 from ...spec.dtypes import name_of
-from ...spec.encoding import PLAIN, Encoding
+from ...spec.encoding import Encoding
 from ...spec.epilogue import Epilogue
-from ...spec.work import Tensors
-from .config import TILE_K, Grouping, KernelConfig, Role, Variant, form_of
+from ...spec.frame import Frame
+from ...spec.matrices import Matrices, Tensors
+from .config import Grouping, KernelConfig, Role, Variant, form_of
 
 # The encodings that PTX's createpolicy gives.
 _EVICT_NORMAL, _EVICT_FIRST = 0x1000_0000_0000_0000, 0x12F0_0000_0000_0000
@@ -40,10 +33,12 @@ def load_kernel(device: Device, config: KernelConfig) -> tuple[Kernel, int]:
     return kernel, kernel.resident_clusters(size) if size > 1 else device.sms
 
 
-def packed(tensor: torch.Tensor) -> torch.Tensor:
+def _packed(frame: Frame, tensor: torch.Tensor) -> torch.Tensor:
     """A copy whose rows are contiguous and aligned, for an operand that TMA cannot address."""
     (*leading, columns), grain = tensor.shape, 16 // tensor.itemsize
-    return tensor.new_empty((*leading, -(-columns // grain) * grain))[..., :columns].copy_(tensor)
+    packed = frame.empty((*leading, -(-columns // grain) * grain), tensor.dtype)[..., :columns]
+    frame.copy(packed, tensor)
+    return packed
 
 
 def _grouping(bs: Tensors, encoding: Encoding) -> Grouping | None:
@@ -63,22 +58,21 @@ def _layout(a: torch.Tensor, bs: Tensors, encoding: Encoding) -> tuple[bool, boo
     return a_k_major, not (all(map(tma_can_load, bs)) or bs[0].stride(-1) == 1)
 
 
-def addressable(
-    a: torch.Tensor, bs: Tensors, encoding: Encoding = PLAIN
-) -> tuple[torch.Tensor, Tensors]:
-    """The operands, or copies of those that TMA cannot load. All `b` end up in one layout."""
+def addressable(frame: Frame, matrices: Matrices) -> Matrices:
+    """With copies of the operands that TMA cannot load. All `b` end up in one layout."""
+    a, bs, encoding = matrices.a, matrices.bs, matrices.epilogue.encoding
     if a.shape[-1] == 0:  # TMA has no empty tensors, and zeros give the same product
-        a = a.new_zeros((*a.shape[:-1], 16))
-        bs = [b.new_zeros((*b.shape[:-2], b.shape[-1], 16)).mT for b in bs]
+        a = frame.full((*a.shape[:-1], 16), 0, a.dtype)
+        bs = [frame.full((*b.shape[:-2], b.shape[-1], 16), 0, b.dtype).mT for b in bs]
 
     def loadable(matrix: torch.Tensor, by_rows: bool) -> torch.Tensor:
         if tma_can_load(matrix if by_rows else matrix.mT):
             return matrix
-        return packed(matrix) if by_rows else packed(matrix.mT).mT
+        return _packed(frame, matrix) if by_rows else _packed(frame, matrix.mT).mT
 
     a_k_major, b_k_major = _layout(a, bs, encoding)
-    others = bs if encoding.compressed else [loadable(b, not b_k_major) for b in bs]
-    return loadable(a, a_k_major), bs if all(map(operator.is_, others, bs)) else others
+    bs = bs if encoding.compressed else [loadable(b, not b_k_major) for b in bs]
+    return matrices._replace(a=loadable(a, a_k_major), bs=bs)
 
 
 def variant_of(
@@ -91,7 +85,7 @@ def variant_of(
         role,
         *_layout(a, bs, encoding),
         activation=epilogue.activation,
-        keeps_preactivations=epilogue.activation == "swiglu" and outputs > 1,
+        keeps_preactivations=epilogue.gated and outputs > 1,
         has_bias=bool(epilogue.biases),
         c_type=None if epilogue.c is None else name_of(epilogue.c.dtype),
         form=form_of(dtype, encoding.blocked, bool(encoding.compressed)),
@@ -106,114 +100,67 @@ def _batches(tensor: torch.Tensor) -> int:
     return tensor.shape[0] if tensor.dim() == 3 and tensor.stride(0) != 0 else 1
 
 
-class GemmLaunch:
-    """The kernel's arguments for addressable tensors laid out like these.
+def describe_gemm(config: KernelConfig, matrices: Matrices) -> Launch:
+    """For addressable matrices. The caller sets the order of tiles, then calls `size_grid`."""
+    (a, bs, outputs, epilogue, *_), tiling, variant = matrices, config.tiling, config.variant
+    launch = Launch(fields := arguments.aligned_gemm_arguments())
+    fields.k_blocks = -(-a.shape[-1] // variant.tile_k)
+    windowed, encoding = variant.grouping == "depth", epilogue.encoding
+    fields.a_batched = windowed or _batches(a) > 1
+    fields.b_batched = sum((windowed or _batches(b) > 1) << i for i, b in enumerate(bs))
+    if encoding.offsets is not None:
+        fields.groups, fields.grouped_extent = len(encoding.offsets), a.shape[windowed]
+        launch.point(fields, "offsets", encoding.offsets)
+    if encoding.a_scale is not None:
+        launch.place(fields.a_scale, encoding.a_scale)
+    for index, side in enumerate(encoding.b_scales or [b[..., 0] for b in encoding.compressed]):
+        launch.place(fields.b_sides[index], side)
+    launch.place_epilogue(epilogue)
 
-    The caller sets the tile order in `arguments`, then calls `size_grid`.
-    """
+    # With one row of tiles `b` is read once, and should not push `a` out of L2.
+    read_once = variant.role != "gather" and a.shape[-2] <= tiling.tile_m * tiling.cluster_m
+    fields.a_policy, fields.b_policy = _EVICT_NORMAL, _EVICT_FIRST if read_once else _EVICT_NORMAL
+    if read_once and a.shape[-2] <= _STREAMING_ROWS:
+        fields.prefetched_steps = min(fields.k_blocks // (4 * tiling.splits), 512 // tiling.tile_m)
 
-    def __init__(
-        self,
-        config: KernelConfig,
-        a: torch.Tensor,
-        bs: Tensors,
-        outputs: Tensors,
-        epilogue: Epilogue,
+    def map_operand(
+        field: arguments.Operand,
+        rows: torch.Tensor,
+        k_major: bool,
+        extent: int,
+        sharers: int,
+        width: int,
     ) -> None:
-        tiling, variant = config.tiling, config.variant
-        self.config = config
-        self._lock = threading.Lock()
-        self.arguments = fields = arguments.aligned_gemm_arguments()
-        fields.k_blocks = -(-a.shape[-1] // variant.tile_k)
-        windowed, encoding = variant.grouping == "depth", epilogue.encoding
-        fields.a_batched = windowed or _batches(a) > 1
-        fields.b_batched = sum((windowed or _batches(b) > 1) << i for i, b in enumerate(bs))
-        if encoding.offsets is not None:
-            fields.groups, fields.grouped_extent = len(encoding.offsets), a.shape[windowed]
-        self._encoding = None if encoding is PLAIN else EncodingArgument(fields, encoding)
-        # With one row of tiles `b` is read once, and should not push `a` out of L2.
-        read_once = variant.role != "gather" and a.shape[-2] <= tiling.tile_m * tiling.cluster_m
-        fields.a_policy, fields.b_policy = (
-            _EVICT_NORMAL,
-            _EVICT_FIRST if read_once else _EVICT_NORMAL,
-        )
-        if read_once and a.shape[-2] <= _STREAMING_ROWS:
-            fields.prefetched_steps = min(
-                fields.k_blocks // (4 * tiling.splits), 512 // tiling.tile_m
-            )
-        self._epilogue = EpilogueArgument(fields.epilogue, epilogue)
+        matrix, batches = describe(rows if k_major else rows.mT), _batches(rows)
+        if windowed:  # a "batch" starts at each K, and sees one block from there
+            batches, pitch = matrix.rows, matrix.row_stride if matrix.rows > 1 else 16
+            matrix.rows, matrix.row_stride, matrix.batch_stride = TILE_K, pitch, pitch
+        box_rows = (extent if k_major else TILE_K) // sharers
+        field.rows, field.last_rows = matrix.rows, matrix.rows % box_rows if k_major else 0
+        boxes = [(field.maps[0], box_rows)] * (field.rows > field.last_rows)
+        boxes += [(field.maps[1], field.last_rows)] * (field.last_rows > 0)
+        # With split K, the next block is another CTA's, which asks for it at the same time.
+        alone = tiling.splits == 1
+        for place, height in boxes:
+            launch.map(TensorMap(place, matrix, batches, height, width, reads_ahead=alone), rows)
 
-        def operand_maps(
-            field: arguments.Operand,
-            rows: torch.Tensor,
-            k_major: bool,
-            extent: int,
-            sharers: int,
-            width: int,
-        ) -> list[TensorMap]:
-            matrix, batches = describe(rows if k_major else rows.mT), _batches(rows)
-            if windowed:  # a "batch" starts at each K, and sees one block from there
-                batches, pitch = matrix.rows, matrix.row_stride if matrix.rows > 1 else 16
-                matrix.rows, matrix.row_stride, matrix.batch_stride = TILE_K, pitch, pitch
-            box_rows = (extent if k_major else TILE_K) // sharers
-            field.rows, field.last_rows = matrix.rows, matrix.rows % box_rows if k_major else 0
-            boxes = [(field.maps[0], box_rows)] * (field.rows > field.last_rows)
-            boxes += [(field.maps[1], field.last_rows)] * (field.last_rows > 0)
-            # With split K, the next block is another CTA's, which asks for it at the same time.
-            alone = tiling.splits == 1
-            return [
-                TensorMap(place, matrix, batches, height, width, reads_ahead=alone)
-                for place, height in boxes
-            ]
-
-        a_box = variant.a_k_major, tiling.tile_m, tiling.cluster_n, 128
-        b_box = variant.b_k_major, config.output_columns, tiling.cluster_m, config.b_row_bytes
-        self._a = operand_maps(fields.a, a, *a_box)
-        mapped = () if encoding.compressed else bs
-        self._bs = [operand_maps(fields.b[index], b.mT, *b_box) for index, b in enumerate(mapped)]
-
-        self._outputs: list[tuple[arguments.Matrix, TensorMap | None]] = []
-        for destination, output in zip(fields.d, outputs, strict=False):
-            destination.matrix = describe(output)
-            # A scatter's result is written by its sums, not in boxes.
-            destination.has_map = variant.role != "scatter" and tma_can_store(output)
+    map_operand(fields.a, a, variant.a_k_major, tiling.tile_m, tiling.cluster_n, 128)
+    b_box = variant.b_k_major, config.output_columns, tiling.cluster_m, config.b_row_bytes
+    for index, b in enumerate(() if encoding.compressed else bs):
+        map_operand(fields.b[index], b.mT, *b_box)
+    for destination, output in zip(fields.d, outputs, strict=False):
+        launch.place(destination.matrix, output)
+        # A scatter's result is written by its sums, not in boxes.
+        destination.has_map = variant.role != "scatter" and tma_can_store(output)
+        if destination.has_map:
             box = _batches(output), 16, config.box_row_bytes
-            stores = (
-                TensorMap(destination.map, destination.matrix, *box)
-                if destination.has_map
-                else None
-            )
-            self._outputs.append((destination.matrix, stores))
+            launch.map(TensorMap(destination.map, destination.matrix, *box), output)
+    return launch
 
-    def size_grid(self, device: Device, sms: int) -> None:
-        self._device = device
-        kernel, resident = load_kernel(device, self.config)
-        size = self.config.tiling.cluster_size
-        clusters = max(1, min(self.arguments.tiles, resident, sms // size))
-        # A launch that starts early would sit on the SMs that a limit is meant to leave free.
-        overlaps = sms == device.sms
-        self._launch = Launch(kernel, clusters * size, self.arguments, overlaps_launch=overlaps)
 
-    def switch_to_tracing(self, spans: int) -> object:
-        """From now on it runs a kernel that logs what it does. Returns that kernel's module."""
-        config = self.config
-        module = load_module(cached_cubin(config.recipe(spans)))
-        self._launch.use(Kernel(module, "distgemm_gemm", config.threads, config.shared_bytes))
-        return module
-
-    def __call__(self, a: torch.Tensor, bs: Tensors, outputs: Tensors, epilogue: Epilogue) -> None:
-        """Launches on torch's current stream. Only the tensors' addresses are read."""
-        with self._lock, self._device.current():
-            for tensor_map in self._a:
-                tensor_map.point_at(a.data_ptr())
-            for tensor_maps, b in zip(self._bs, bs, strict=False):
-                for tensor_map in tensor_maps:
-                    tensor_map.point_at(b.data_ptr())
-            for (matrix, stores), output in zip(self._outputs, outputs, strict=True):
-                matrix.data = address = output.data_ptr()
-                if stores:
-                    stores.point_at(address)
-            self._epilogue.update(epilogue)
-            if self._encoding:
-                self._encoding.update(epilogue.encoding)
-            self._launch(self._device.stream())
+def size_grid(launch: Launch, config: KernelConfig, device: Device, sms: int) -> Launch:
+    kernel, resident = load_kernel(device, config)
+    size = config.tiling.cluster_size
+    clusters = max(1, min(launch.argument.tiles, resident, sms // size))
+    # A launch that starts early would sit on the SMs that a limit is meant to leave free.
+    return launch.configure(kernel, clusters * size, overlaps_launch=sms == device.sms)

@@ -2,24 +2,23 @@
 
 import itertools
 import math
-
-import torch
+from collections.abc import Iterator
 
 from ...cuda.arguments import MAX_PANELS
 from ...cuda.driver import Device
-from ...runtime.recent import Recent
-from ...spec.epilogue import Epilogue
-from ...spec.work import Tensors, layouts_of
+from ...cuda.launch import Launch
+from ...schedules.tables import band_of
+from ...spec.frame import Frame
+from ...spec.matrices import Matrices
 from . import tuning
-from .choice import Shape, cluster_count, cluster_tile
+from .choice import Shape, cluster_count
 from .config import KernelConfig
-from .launch import GemmLaunch, addressable, variant_of
-
-_launches: Recent[object, GemmLaunch] = Recent(1024)
+from .launch import addressable, describe_gemm, size_grid, variant_of
 
 
-def shape_of(a: torch.Tensor, bs: Tensors, outputs: Tensors, epilogue: Epilogue) -> Shape:
-    panels = bs[:1] if epilogue.activation == "swiglu" else bs
+def shape_of(matrices: Matrices) -> Shape:
+    a, bs, outputs, epilogue, *_ = matrices
+    panels = bs[:1] if epilogue.gated else bs
     batches = math.prod(outputs[0].shape[:-2])
     shape = Shape(a.shape[-2], tuple(b.shape[-1] for b in panels), a.shape[-1], batches)
     if (offsets := epilogue.encoding.offsets) is None:
@@ -29,51 +28,37 @@ def shape_of(a: torch.Tensor, bs: Tensors, outputs: Tensors, epilogue: Epilogue)
     return shape._replace(depth=-(-shape.depth // len(offsets)))
 
 
-def prepare(
-    device: Device,
-    sms: int,
-    a: torch.Tensor,
-    bs: Tensors,
-    outputs: Tensors,
-    epilogue: Epilogue,
-    config: KernelConfig | None = None,
-) -> GemmLaunch:
-    shape = shape_of(a, bs, outputs, epilogue)
-    if config is None:
-        variant = variant_of("local", a, bs, outputs[0].dtype, epilogue, len(outputs))
-        crowded = sms < device.sms and sms < device.sms_in_context()
-        config = tuning.choose(tuning.Case(device.name, sms, shape, variant), crowded=crowded)
-    launch = GemmLaunch(config, a, bs, outputs, epilogue)
-    fields, (height, width) = launch.arguments, cluster_tile(config)
-    ends = list(itertools.accumulate(-(-columns // width) for columns in shape.columns))
+def case_of(gpu: str, sms: int, matrices: Matrices) -> tuning.Case:
+    """What a call with these addressable matrices looks up in the tuning file."""
+    a, bs, outputs, epilogue, *_ = matrices
+    variant = variant_of("local", a, bs, outputs[0].dtype, epilogue, len(outputs))
+    return tuning.Case(gpu, sms, shape_of(matrices), variant)
+
+
+def prepare(device: Device, sms: int, matrices: Matrices, config: KernelConfig) -> Launch:
+    launch, shape = describe_gemm(config, matrices), shape_of(matrices)
+    fields, grid = launch.argument, config.grid(cluster_count(config.tiling, sms))
+    ends = list(itertools.accumulate(-(-columns // grid.width) for columns in shape.columns))
     fields.panel_ends[:] = ends + ends[-1:] * (MAX_PANELS - len(ends))
-    fields.tile_rows, fields.tile_columns = -(-shape.rows // height), ends[-1]
+    fields.tile_rows, fields.tile_columns = -(-shape.rows // grid.height), ends[-1]
     fields.tiles = shape.batches * fields.tile_rows * fields.tile_columns
     if config.variant.grouping == "rows":  # at most; this only sizes the grid
         fields.tiles += (shape.batches + 1) * fields.tile_columns
-    fields.band = band_of(fields.tile_rows, height, width, cluster_count(config.tiling, sms))
-    launch.size_grid(device, sms)
-    return launch
+    fields.band = int(band_of(fields.tile_rows, grid))
+    return size_grid(launch, config, device, sms)
 
 
-def band_of(tile_rows: int, height: int, width: int, clusters: int) -> int:
-    """How many rows of tiles to sweep together, so that a wave covers a near-square."""
-    ideal = max(1.0, math.sqrt(clusters * width / height))
-    return -(-tile_rows // max(1, round(tile_rows / ideal)))
+def _in_launches(matrices: Matrices) -> Iterator[Matrices]:
+    if len(matrices.bs) <= MAX_PANELS:
+        yield matrices
+        return
+    for first in range(0, len(matrices.bs), MAX_PANELS):
+        yield matrices.of_panels(range(len(matrices.bs))[first : first + MAX_PANELS])
 
 
-def multiply(
-    device: Device, sms: int, a: torch.Tensor, bs: Tensors, outputs: Tensors, epilogue: Epilogue
-) -> GemmLaunch | None:
-    """No output is empty. Returns the launch if it can serve these very layouts again."""
-    key = device, sms, layouts_of(a, *bs, *outputs), epilogue.layout()
-    launch = _launches.get(key)
-    if launch is None:
-        loadable_a, loadable_bs = addressable(a, bs, epilogue.encoding)
-        if loadable_a is not a or loadable_bs is not bs:
-            multiply(device, sms, loadable_a, loadable_bs, outputs, epilogue)
-            return None
-        with device.current():
-            launch = _launches.put(key, prepare(device, sms, a, bs, outputs, epilogue))
-    launch(a, bs, outputs, epilogue)
-    return launch
+def bind(device: Device, sms: int, frame: Frame, matrices: Matrices) -> None:
+    crowded = sms < device.sms and sms < device.sms_in_context()
+    for part in _in_launches(matrices):
+        loadable = addressable(frame, part)
+        config = tuning.choose(case_of(device.name, sms, loadable), crowded=crowded)
+        frame.add(prepare(device, sms, loadable, config))

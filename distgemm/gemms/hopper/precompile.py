@@ -9,7 +9,7 @@ from ...cuda import jit, quantize, round_kernels, swiglu
 from ...cuda.jit import Recipe
 from ...errors import DistGemmError
 from .choice import LARGEST_SENT_TILING, configs_for
-from .config import KernelConfig, Variant
+from .config import KernelConfig, Variant, default_sent_type
 
 # What `init` runs to measure the link, whatever the calls' dtype.
 _LINK_PROBE = KernelConfig(LARGEST_SENT_TILING, Variant(role="scatter"))
@@ -36,7 +36,8 @@ def recipes_for_training(dtype: str, *, bias: bool) -> list[Recipe]:
     forward += [call._replace(has_bias=True) for call in forward if bias]
     of_inputs = plain._replace(b_k_major=False)
     of_weights = of_inputs._replace(a_k_major=False)  # only local: a gathered `a` lies along K
-    of_calls = (variants_for_calls(call, dtype) for call in (*forward, of_inputs))
+    sent = default_sent_type(dtype, dtype)
+    of_calls = (variants_for_calls(call, sent) for call in (*forward, of_inputs))
     return [*recipes_for({of_weights}.union(*of_calls)), swiglu.recipe(dtype)]
 
 

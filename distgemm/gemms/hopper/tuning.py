@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ... import files
-from ...cuda.arguments import ACTIVATIONS, TYPES
-from ...cuda.jit import cache_directory, write_atomically
+from ...cuda.arguments import TYPES
+from ...cuda.jit import cache_directory
+from ...spec.activations import ACTIVATIONS
 from .choice import Shape, ranked
 from .config import KernelConfig, Tiling, Variant
 
@@ -26,7 +27,7 @@ _VARIANT: Mapping[str, _Rule] = {
     "role": ("local",),
     "a_k_major": bool,
     "b_k_major": bool,
-    "activation": ACTIVATIONS,
+    "activation": tuple(ACTIVATIONS),
     "keeps_preactivations": bool,
     "has_bias": bool,
     "c_type": (None, *TYPES),
@@ -128,11 +129,7 @@ def add(path: Path, winners: Mapping[Case, Tiling]) -> None:
     try:
         with _locked(target):
             entries = [_entry(*pair) for pair in {**read(path), **winners}.items()]
-            text = json.dumps({"version": VERSION, "entries": entries}, indent=1) + "\n"
-            target.touch()
-            mode = target.stat().st_mode  # others may be meant to read it
-            write_atomically(target, text.encode())
-            target.chmod(mode)
+            files.replace(target, files.json_bytes({"version": VERSION, "entries": entries}))
     except OSError as error:
         raise ValueError(f"cannot write the tuning file {path}: {error.strerror}") from None
     _read_once.cache_clear()

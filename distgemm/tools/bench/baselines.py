@@ -1,4 +1,7 @@
-"""What a distributed operation is measured against, on the same group and link."""
+"""What a distributed operation is measured against, on the same group and link.
+
+They run on an eager frame, where a step runs as it is added.
+"""
 
 import functools
 
@@ -7,19 +10,17 @@ from cuda.bindings import driver as cu
 
 from ...comm.device import DeviceRound
 from ...comm.mapped import MappedRound
-from ...comm.transport import Round
 from ...cuda.driver import check
 from ...cuda.streams import Streams
-from ...runtime.stepwise import Stepwise
+from ...runtime.stepwise import Steps
 from ...schedules.program import Buffer, Product, Sum
 from ...spec.epilogue import Epilogue
-from ...spec.work import Multiply, Work
 from .rigs import RigRound
 
 _second_stream = functools.cache(Streams.new_stream)
 
 
-class WithTorchSums(Stepwise):
+class WithTorchSums(Steps):
     """A baseline on a GPU: none of the arithmetic is ours."""
 
     def add_layers(self, buffer: Buffer, output: torch.Tensor, epilogue: Epilogue) -> None:
@@ -40,26 +41,22 @@ class TwoStreams(WithTorchSums):
 
     round: DeviceRound
 
-    def __init__(self, round: Round, multiply: Multiply) -> None:
-        super().__init__(round, multiply)
-        self._second = _second_stream(self.round.transport.streams)
-
-    def run_actions(self, actions: list[Product | Sum], work: Work) -> None:
+    def bind_actions(self, actions: list[Product | Sum]) -> None:
         round, streams = self.round, self.round.transport.streams
-        main = round.stream
-        streams.follow(self._second, main)
+        main, second = round.stream, _second_stream(streams)
+        streams.follow(second, main)
         for index, action in enumerate(actions):
             if isinstance(action, Sum):
-                streams.follow(main, self._second)
-            round.stream = self._second if isinstance(action, Product) and index % 2 else main
+                streams.follow(main, second)
+            round.stream = second if isinstance(action, Product) and index % 2 else main
             if isinstance(round, MappedRound) and not isinstance(round, RigRound):
                 for chunk in action.reads:
                     if chunk.travels:
                         flag = round.transport.flag_of(chunk)
                         check(cu.cuStreamWaitValue32(round.stream, flag, 1, 0))
             else:
-                round.wait(action.reads)
+                round.wait(self.frame, action.reads)
             with streams.using(round.stream):
-                self.run(action, work)
+                self.bind_action(action)
         round.stream = main
-        streams.follow(main, self._second)
+        streams.follow(main, second)

@@ -8,6 +8,7 @@ from dataclasses import MISSING, dataclass, fields
 from ...gemms.hopper.config import Form, form_of
 from ...schedules import SCHEDULES
 from ...schedules.program import Collective, Problem, split
+from ...spec.activations import ACTIVATIONS
 
 COLLECTIVES: dict[str, Collective] = {
     "all_gather_gemm": "gather",
@@ -96,7 +97,7 @@ class Case:
     def __post_init__(self) -> None:
         check_choice("--op", self.op, OPERATIONS)
         check_choice("--layout", self.layout, tuple(LAYOUTS))
-        check_choice("--activation", self.activation, (None, "relu", "gelu", "silu", "swiglu"))
+        check_choice("--activation", self.activation, tuple(ACTIVATIONS))
         names = SCHEDULES[COLLECTIVES[self.op]] if self.op in COLLECTIVES else ()
         check_choice(f"--schedule for {self.op}", self.schedule, ("auto", *names))
         if min(self.m, self.n, self.k, self.batches) < 1:
@@ -114,7 +115,7 @@ class Case:
             "nt",
         ):
             raise ValueError("--op mlp takes no --alpha, --beta, --l or --layout")
-        if self.activation == "swiglu" and (self.n % 2 or self.beta):
+        if self.gated and (self.n % 2 or self.beta):
             raise ValueError(
                 "swiglu splits N into gate and up, so it needs an even N and no --beta"
             )
@@ -154,6 +155,10 @@ class Case:
             if default not in (MISSING, getattr(self, name))
         ]
         return " ".join([self.op, f"{self.m}x{self.n}x{self.k}", *unusual])
+
+    @property
+    def gated(self) -> bool:
+        return ACTIVATIONS[self.activation].gated
 
     @property
     def collective(self) -> Collective | None:

@@ -5,9 +5,8 @@ from nccl.bindings import nccl
 
 from ...comm.communicator import Communicator
 from ...gemms import library
-from ...gemms.local import run_locally
 from ...schedules.program import Problem
-from ...spec.work import Work
+from ...spec.matrices import Matrices
 
 _TYPES = {
     torch.bfloat16: nccl.DataType.Bfloat16,
@@ -23,25 +22,25 @@ def suits(problem: Problem) -> bool:
     )
 
 
-def run(communicator: Communicator, problem: Problem, work: Work) -> None:
-    whole, (output,) = problem.whole, work.outputs
+def run(communicator: Communicator, problem: Problem, matrices: Matrices) -> None:
+    whole, (output,) = problem.whole, matrices.outputs
     kind, add = int(_TYPES[output.dtype]), int(nccl.RedOp.Sum)
     stream = torch.cuda.current_stream().cuda_stream
     shape = (whole.rows, whole.columns)
-    if work.shard is not None:
-        shard = work.shard.contiguous()
-        gathered = shard.new_empty(shape) if work.gathered is None else work.gathered
+    if matrices.shard is not None:
+        shard = matrices.shard.contiguous()
+        gathered = shard.new_empty(shape) if matrices.gathered is None else matrices.gathered
         with communicator.calls() as handle:
             nccl.all_gather(
                 shard.data_ptr(), gathered.data_ptr(), shard.numel(), kind, handle, stream
             )
         if problem.collective == "gather":
-            run_locally(library.multiply, work.with_gathered(gathered))
+            library.multiply(*matrices.with_gathered(gathered)[:4])
             return
     matrix = output.new_empty(shape)
-    library.multiply(work.a, work.bs, [matrix], work.epilogue.of_partials())
+    library.multiply(matrices.a, matrices.bs, [matrix], matrices.epilogue.of_partials())
     collective = nccl.all_reduce if problem.collective == "all-reduce" else nccl.reduce_scatter
     with communicator.calls() as handle:
         collective(matrix.data_ptr(), output.data_ptr(), output.numel(), kind, add, handle, stream)
-    if not work.epilogue.is_identity:
-        work.epilogue.apply([output], [output])
+    if not matrices.epilogue.is_identity:
+        matrices.epilogue.apply([output], [output])

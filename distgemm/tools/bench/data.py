@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from ...ops.scales import encode_scales
 from ...schedules.program import Box, Chunk, Problem, Program
 from ...spec.dtypes import DTYPES
-from ...spec.epilogue import ELEMENTWISE
+from ...spec.epilogue import activate
+from ...spec.frame import EagerFrame
 from ...spec.scaled_rows import ScaledRows, copy_shard
 from ...spec.sparse import SparseWeight, sparsify
 from .case import LAYOUTS, Case
@@ -63,8 +64,9 @@ class Data:
         if a_scale is None or b_scale is None:
             return b.mT if self.case.columns else a
         words = a.new_zeros((len(a), self.problem.whole.columns), dtype=self.dtype)
-        encoding = encode_scales(a, [b], a_scale, [("b_scale", b_scale)])
-        copy_shard(words, ScaledRows(a, encoding, of_b=False))
+        frame = EagerFrame(self.device)
+        encoding = encode_scales(frame, a, [b], a_scale, [("b_scale", b_scale)])
+        copy_shard(frame, words, ScaledRows(a, encoding, of_b=False))
         return words
 
     def _generator(self, stream: int, rank: int) -> torch.Generator:
@@ -145,11 +147,11 @@ class Data:
             total.add_(self.c, alpha=case.beta)
         if self.bias is not None:
             total += self.bias
-        if case.activation == "swiglu":
+        if case.gated:
             gate, up = total.chunk(2, -1)
             total, slack = F.silu(gate) * up, slack * (gate.abs() + up.abs() + 1)
         else:
-            total = ELEMENTWISE[case.activation](total)
+            total = activate(case.activation, total)
         return total, total.abs().mul_(eps).add_(slack).add_(torch.finfo(self.dtype).tiny)
 
     def count_wrong(self, result: torch.Tensor, leeway: float = 1) -> int:

@@ -9,17 +9,22 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ... import functional
+from ...comm.link_check import only_gather
 from ...comm.transport import Round
 from ...gemms import library
-from ...gemms.local import run_locally
-from ...ops.operands import Operands
+from ...gemms.families import FAMILIES
+from ...ops.local import Gemm
+from ...ops.scales import encode_scales
 from ...runtime.group import Group
-from ...runtime.stepwise import Stepwise
+from ...runtime.runtime import run_locally
+from ...runtime.stepwise import Steps
 from ...schedules import build_programs
 from ...schedules.program import Chunking, Problem, split
-from ...spec.encoding import blocks_in
-from ...spec.epilogue import IDENTITY, Epilogue
-from ...spec.work import Multiply, Work
+from ...spec.encoding import PLAIN, blocks_in
+from ...spec.epilogue import Epilogue
+from ...spec.frame import EagerFrame
+from ...spec.matrices import Matrices
+from ...spec.spec import describe
 from . import rivals
 from .case import Case
 from .data import Data, PerTensorData
@@ -65,25 +70,26 @@ class Baselines:
                 transport.peers = peers
             yield
 
-    def _in_step(self) -> int:
-        """A round must follow an agreement. Returns its id."""
+    def _in_step(self) -> EagerFrame:
+        """A round must follow an agreement."""
         self._runtime.agreement.exchange(b"")
-        return self._runtime.agreement.call
+        return EagerFrame(self._runtime.transport.device)
 
-    def runner_of(self, name: str, problem: Problem) -> Callable[[Work], None]:
+    def runner_of(self, name: str, problem: Problem) -> Callable[[Matrices], None]:
         if name == "sequential" and self._communicator is not None:
             from . import collectives
 
             if collectives.suits(problem):
                 return functools.partial(collectives.run, self._communicator, problem)
-        kind = Stepwise
+        kind = Steps
         if self._runtime.transport.gpu is not None:
             from .baselines import TwoStreams, WithTorchSums
 
             kind = WithTorchSums if name == "sequential" else TwoStreams
         schedule = name if name == "sequential" else _CHUNKED[problem.collective]
-        executor = kind(self._open(problem, schedule), library.multiply)
-        return lambda work: executor(self._in_step(), work)
+        round = self._open(problem, schedule)
+        multiply = functools.partial(FAMILIES["portable"].bind, None, 0)
+        return lambda matrices: kind(self._in_step(), round, multiply, matrices).bind()
 
     def transfer(self, problem: Problem, times: int) -> Contender:
         """The fewest bytes by plain copies: each block to each peer."""
@@ -94,7 +100,11 @@ class Baselines:
 
         def transfer(index: int) -> None:
             for _ in range(times):
-                round.only_transfer(self._in_step())
+                frame = self._in_step()
+                if hasattr(round, "only_transfer"):  # a rig's
+                    round.only_transfer()
+                else:
+                    only_gather(frame, round, None)
 
         return transfer
 
@@ -104,7 +114,7 @@ class Baselines:
             round.release()
 
 
-class _KnownScales(Work):
+class _KnownScales(Matrices):
     """A baseline's FP8 gather. Its `shard` is packed already, and it has all ranks' scales.
 
     cuBLAS cannot read scales that lie among the rows. The rows are still laid out as ours are,
@@ -114,7 +124,7 @@ class _KnownScales(Work):
     def sent(self) -> torch.Tensor | None:
         return self.shard
 
-    def with_gathered(self, rows: torch.Tensor) -> Work:
+    def with_gathered(self, rows: torch.Tensor) -> Matrices:
         depth = self.a.shape[1]
         lead = 2 * rows.shape[1] - 16 * blocks_in(depth, 16)
         return self._replace(a=rows.view(self.a.dtype)[:, lead : lead + depth])
@@ -134,18 +144,22 @@ class Operation(Data):
     def contenders(self) -> dict[str, Contender]:
         case, runtime, operands = self.case, self._group.runtime, rotated(*self.arguments)
         output = self.a.new_empty((self.a.shape[0], self.b.shape[1]), dtype=self.dtype)
-        alone = [(_work_of(each, [output], IDENTITY),) for each in operands]
+        alone = [
+            describe("gemm", a, b, {"a_scale": a_scale, "b_scale": b_scale, "out": output}, {})
+            for a, b, a_scale, b_scale in operands
+        ]
 
-        def by(multiply: Multiply) -> Contender:
-            return rotating(functools.partial(run_locally, multiply), alone)
+        def by(backend: str) -> Contender:
+            run = functools.partial(run_locally, Gemm, backend=backend, sms=runtime.transport.sms)
+            return rotating(run, [*alone])
 
         found = {
             "distgemm": rotating(self.ours, operands),
             **self._baseline_contenders(operands),
-            "our gemm": by(runtime.multiply_on(runtime.backend_for(case.dtype))),
+            "our gemm": by(runtime.backend_for(case.dtype)),
         }
         first, *others = (
-            {"torch": by(library.multiply)} if case.is_plain else rivals.contenders(self)
+            {"torch": by("portable")} if case.is_plain else rivals.contenders(self)
         ).items()
         found["library gemm"] = first[1]
         found |= {f"library gemm, {name}": contender for name, contender in others}
@@ -173,6 +187,8 @@ class Operation(Data):
             a, b = (a, shard(b, 1)) if case.columns else (shard(a), b)
             if a_scale is not None and case.scaling != "tensor":
                 a_scale = shard(a_scale)
+        else:  # as the baselines do; by default fp16 would travel as fp32
+            keywords["reduce_dtype"] = self.dtype
         if case.scaling:
             keywords |= {"a_scale": a_scale, "b_scale": b_scale}
         operation: Callable[..., torch.Tensor] = getattr(functional, case.op)
@@ -182,34 +198,38 @@ class Operation(Data):
         case, data, gathers = self.case, self.of_baselines, self.case.collective == "gather"
         operands = rotated(*data.factors) if case.sparse or data is not self else ours
         epilogue = Epilogue(case.alpha, case.beta, self.c)
-        works = [_work_of(each, [], epilogue) for each in operands]
+        calls = [_matrices_of(each, epilogue) for each in operands]
         if gathers:
-            works = [self._gathering(work) for work in works]
+            calls = [self._gathering(matrices) for matrices in calls]
         box = self.problem.result(self.rank)
         shape = (self.a.shape[0], self.b.shape[1]) if gathers else (box.rows, box.columns)
 
-        def call(run: Callable[[Work], None], work: Work) -> torch.Tensor:
-            output = work.a.new_empty(shape, dtype=self.dtype)
-            run(work._replace(outputs=[output]))
+        def call(run: Callable[[Matrices], None], matrices: Matrices) -> torch.Tensor:
+            output = matrices.a.new_empty(shape, dtype=self.dtype)
+            run(matrices._replace(outputs=[output]))
             return output
 
         # A gather's peers send the same values to every contender.
         with self._baselines.among(self if gathers else data):
             runs = {name: self._baselines.runner_of(name, self.problem) for name in BASELINES}
-        return {name: rotating(call, [(run, work) for work in works]) for name, run in runs.items()}
+        return {
+            name: rotating(call, [(run, matrices) for matrices in calls])
+            for name, run in runs.items()
+        }
 
-    def _gathering(self, work: Work) -> Work:
+    def _gathering(self, matrices: Matrices) -> Matrices:
         shard = self._group.shard
         if self.case.columns:
-            b = shard(work.bs[0], 1)
-            return work._replace(bs=[b], shard=b.mT, gathers_b=True)
-        work = work._replace(a=shard(work.a), shard=shard(work.a))
+            b = shard(matrices.bs[0], 1)
+            return matrices._replace(bs=[b], shard=b.mT, gathers_b=True)
+        matrices = matrices._replace(a=shard(matrices.a), shard=shard(matrices.a))
         if self.case.scaling is None:
-            return work
-        return _KnownScales(*work._replace(shard=shard(self.gathered).clone()))
+            return matrices
+        return _KnownScales(*matrices._replace(shard=shard(self.gathered).clone()))
 
 
-def _work_of(arguments: tuple[Any, ...], outputs: list[torch.Tensor], epilogue: Epilogue) -> Work:
-    a, b, a_scale, b_scale = arguments
-    operands = Operands(a, b, None, a_scale=a_scale, b_scale=b_scale)
-    return Work(a, operands.bs, outputs, epilogue._replace(encoding=operands.encoding))
+def _matrices_of(arguments: tuple[Any, ...], epilogue: Epilogue) -> Matrices:
+    (a, b, a_scale, b_scale), encoding = arguments, PLAIN
+    if a_scale is not None:
+        encoding = encode_scales(EagerFrame(a.device), a, [b], a_scale, [("b_scale", b_scale)])
+    return Matrices(a, [b], [], epilogue._replace(encoding=encoding))

@@ -7,14 +7,17 @@ import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from cuda.bindings import driver as cu
 
 from ...cuda.arguments import Span
-from ...cuda.driver import check
+from ...cuda.driver import Device, Kernel, check, load_module
+from ...cuda.jit import cached_cubin
 from ...errors import DistGemmError
-from ...gemms.hopper.launch import GemmLaunch
+from ...gemms.hopper import launch
+from ...gemms.hopper.config import KernelConfig
 from ...runtime.group import Group
 from ...schedules.program import Program
 from .timeline import Event, Timeline, share_of_whole
@@ -25,11 +28,26 @@ _GPU_CATEGORIES = {"kernel": "kernel", "gpu_memcpy": "chunk", "gpu_memset": "ker
 _REPLAYS = 3
 
 
-def trace_on_gpu(
-    group: Group, call: Callable[[], object], program: Program, gemm: GemmLaunch | None
-) -> Timeline:
+def trace_on_gpu(group: Group, call: Callable[[], object]) -> Timeline:
     """The last of a few replays of a graph, which is how the benchmark runs it."""
-    module = gemm.switch_to_tracing(SPANS) if gemm else None
+    transport, load_kernel, module = group.runtime.transport, launch.load_kernel, None
+
+    def load_traced(device: Device, config: KernelConfig) -> tuple[Kernel, int]:
+        """A fused kernel is replaced by one that logs what it does."""
+        nonlocal module
+        kernel, resident = load_kernel(device, config)
+        if config.variant.role != "local":
+            module = load_module(cached_cubin(config.recipe(SPANS)))
+            kernel = Kernel(module, "distgemm_gemm", config.threads, config.shared_bytes)
+        return kernel, resident
+
+    with (
+        mock.patch.object(launch, "load_kernel", load_traced),
+        mock.patch.object(transport, "open", wraps=transport.open) as opened,
+    ):
+        call()
+    group.synchronize()
+    program = opened.call_args.args[0]
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(capture_error_mode="thread_local")
     try:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from ...errors import DistGemmError
 from ...functional import gemm, grouped_gemm
-from ...spec.epilogue import ELEMENTWISE
+from ...spec.epilogue import activate
 from . import rivals
 from .data import Data
 from .rotation import rotated, rotating
@@ -34,7 +34,7 @@ def contenders(data: Data) -> dict[str, Contender]:
     if not data.case.is_plain:
         return {"distgemm": _ours_in_form(data)} | rivals.contenders(data)
     operands, keywords = rotated(data.a, data.b), keywords_of(data)
-    gated = data.case.activation == "swiglu"
+    gated = data.case.gated
     if gated and data.bias is not None:
         keywords["bias"] = data.bias.chunk(2)
     forms = {"distgemm": lambda a, b: gemm(a, b.chunk(2, -1) if gated else b, **keywords)}
@@ -68,13 +68,13 @@ def _torch_forms(data: Data) -> dict[str, _Form]:
     def gate(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         return F.silu(gate).mul_(up)
 
-    if case.activation == "swiglu":
+    if case.gated:
         halves = (None, None) if bias is None else bias.chunk(2)
         return {
             "torch": lambda a, b: gate(*linear(a, b).chunk(2, -1)),
             "torch, two GEMMs": lambda a, b: gate(*map(linear, (a, a), b.chunk(2, -1), halves)),
         }
-    forms: dict[str, _Form] = {"torch": lambda a, b: ELEMENTWISE[case.activation](linear(a, b))}
+    forms: dict[str, _Form] = {"torch": lambda a, b: activate(case.activation, linear(a, b))}
     # cuBLASLt's own gelu is the tanh form, which is another function.
     if case.activation == "relu" and bias is not None and c is None and case.batches == 1:
         forms["torch, fused"] = lambda a, b: torch._addmm_activation(bias, a, b, alpha=case.alpha)

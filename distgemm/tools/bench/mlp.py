@@ -10,15 +10,14 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from ...autograd.swiglu import swiglu_backward_by_torch
-from ...gemms import library
-from ...nn import GatedMLP
 from ...functional import gemm
+from ...gemms import gating, library
+from ...nn import GatedMLP
 from ...runtime.group import Group
 from ...schedules.program import Chunk, Problem, Program, split
 from ...spec.dtypes import DTYPES
 from ...spec.epilogue import IDENTITY
-from ...spec.work import Work
+from ...spec.matrices import Matrices
 from .case import Case
 from .distributed import Baselines
 from .timing import Contender
@@ -120,20 +119,22 @@ class Mlp:
 
         def step(index: int) -> Tensors:
             both, y = x.new_empty((tokens, len(joined))), torch.empty_like(x)
-            gather(Work(x, [joined.T], [both], IDENTITY, x))
+            gather(Matrices(x, [joined.T], [both], IDENTITY, x))
             gate, up = both.chunk(2, 1)
             hidden = F.silu(gate).mul_(up)
-            scatter(Work(hidden, [down.T], [y], IDENTITY))
+            scatter(Matrices(hidden, [down.T], [y], IDENTITY))
 
             of_hidden, whole, of_x = (
                 torch.empty_like(hidden),
                 x.new_empty((tokens, x.shape[1])),
                 torch.empty_like(x),
             )
-            gather(Work(x, [down], [of_hidden], IDENTITY, x, gathered=whole))
+            gather(Matrices(x, [down], [of_hidden], IDENTITY, x, gathered=whole))
             of_down = _by_torch(whole.T, hidden)
-            of_both = swiglu_backward_by_torch(of_hidden, gate, up, torch.empty_like(both))
-            scatter_and_gather(Work(of_both, [joined], [of_x], IDENTITY, x, gathered=whole))
+            of_both = gating.backward_by_torch(
+                "swiglu", of_hidden, gate, up, torch.empty_like(both)
+            )
+            scatter_and_gather(Matrices(of_both, [joined], [of_x], IDENTITY, x, gathered=whole))
             return (y, of_x, *_by_torch(of_both.T, whole).chunk(2), of_down)
 
         return step

@@ -10,6 +10,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
+from unittest import mock
 
 import torch
 from cuda.bindings import driver as cu
@@ -20,16 +21,18 @@ from ...comm.mapped import ONES_BYTES, MappedRound, MappedTransport, copy_rows, 
 from ...comm.transport import DATA_OFFSET
 from ...cuda import round_kernels
 from ...cuda.arguments import AddArguments, Push, Sum
-from ...cuda.driver import Device, Launch, check, get_device
-from ...cuda.matrices import describe
+from ...cuda.driver import Device, check, get_device
+from ...cuda.launch import Launch
 from ...cuda.sm_limit import limit_sms
 from ...cuda.streams import get_streams, new_event
 from ...launch import SingleWorld
+from ...runtime import fused
 from ...runtime.group import Group
 from ...runtime.link import measure_link
 from ...runtime.runtime import Runtime
 from ...schedules.cost import NVLINK
 from ...schedules.program import Chunk, Program
+from ...spec.frame import Frame, Slots
 from ...spec.scaled_rows import Shard, copy_shard
 from .timing import Effort, compare
 
@@ -82,7 +85,7 @@ class RigTransport(MappedTransport):
 
 
 class RigRound(MappedRound):
-    """A `bare` round, for the baselines, has no kernels or flags of ours: events order it."""
+    """A `bare` round, for the baselines, runs eagerly with no kernels or flags: events order it."""
 
     transport: RigTransport
 
@@ -102,19 +105,19 @@ class RigRound(MappedRound):
         """Where the mirror image of a copy on that stream arrives."""
         return stream
 
-    def begin(self, call: int, shard: Shard | None) -> None:
+    def begin(self, frame: Frame, shard: Shard | None) -> None:
         if not self.bare:
-            super().begin(call, shard)
+            super().begin(frame, shard)
             return
         self.stream = self.transport.gpu.stream()
         if shard is not None and self.program.staged is not None:
-            copy_shard(self.view(self.program.staged), shard)
+            copy_shard(frame, self.view(self.program.staged), shard)
 
-    def send_copies(self, copies: Sequence[Chunk]) -> None:
-        if self.bare:
+    def send_copies(self, frame: Frame) -> None:
+        if not self.bare:
+            super().send_copies(frame)
+        elif copies := self.program.copies:
             self.enqueue_copies(copies, self.fork())
-        else:
-            super().send_copies(copies)
 
     def signal(self, chunks: Sequence[Chunk], stream: int) -> None:
         stream = self.landing_stream(stream)
@@ -124,19 +127,19 @@ class RigRound(MappedRound):
         for chunk in chunks:
             check(cu.cuEventRecord(self._events[chunk.step], stream))
 
-    def wait(self, chunks: Sequence[Chunk]) -> None:
+    def wait(self, frame: Frame, chunks: Sequence[Chunk]) -> None:
         if not self.bare:
-            super().wait(chunks)
+            super().wait(frame, chunks)
         elif steps := [chunk.step for chunk in chunks if chunk.travels]:
             check(cu.cuStreamWaitEvent(self.stream, self._events[max(steps)], 0))
 
-    def finish(self, outputs: Sequence[torch.Tensor]) -> None:
+    def finish(self, frame: Frame, outputs: Sequence[torch.Tensor]) -> None:
         if self.bare:
-            self.join()
+            frame.add(self.join)
         else:
-            super().finish(outputs)
+            super().finish(frame, outputs)
 
-    def only_transfer(self, call: int) -> None:
+    def only_transfer(self) -> None:
         self.enqueue_copies(self.program.departures, self.transport.gpu.stream())
 
 
@@ -155,7 +158,7 @@ class Paced(RigTransport):
         by_kernel = self._storing_kernel()
         ballasts = {
             "copy": lambda _: self._sink.copy_(self._source, non_blocking=True),
-            "stores": lambda _: by_kernel(gpu.stream()),
+            "stores": lambda _: by_kernel(),
         }
         timings = compare(ballasts, self.device, Effort(4, 1, rounds=3))
         self._scale = self._BALLAST_BYTES / timings["copy"].seconds / NVLINK.bandwidth
@@ -170,10 +173,11 @@ class Paced(RigTransport):
             vectors // piece,
             piece,
         )
-        fields = AddArguments(source, result=describe(self._source.view(torch.bfloat16)))
+        launch = Launch(fields := AddArguments(source))
+        launch.place(fields.result, self._source.view(torch.bfloat16))
         fields.epilogue.alpha = 1
         kernel = round_kernels.load(self.gpu, "bfloat16").add
-        return Launch(kernel, self.gpu.sms, fields, overlaps_launch=False)
+        return launch.configure(kernel, self.gpu.sms)
 
     def ballast_for(self, push: Push) -> Push:
         """Stores to host memory that last as long as the push's own would on NVLink."""
@@ -199,11 +203,18 @@ class _PacedRound(RigRound):
     def carry(self, source: int, source_pitch: int, chunk: Chunk, stream: int) -> None:
         self.transport.take_as_long_as(chunk.box.area * self.dtype.itemsize, stream)
 
-    def pushes_of(self, chunk: Chunk, piece_vectors: int) -> list[Push]:
-        """The kernel does all of the real work, onto the shard itself, and the ballast's too."""
-        (push,) = super().pushes_of(chunk, piece_vectors)
-        push.flag = self.transport.flag_of(self.mirror[chunk.step])
-        return [self.transport.ballast_for(push), push]
+
+_describe_pushes = fused.describe_pushes
+
+
+def _paced_pushes(round: _PacedRound, ctas: int, first_counter: int) -> list[Push]:
+    """The kernel does all of the real work, onto the shard itself, and the ballast's too."""
+    pushes = []
+    real = _describe_pushes(round, ctas, first_counter)
+    for chunk, push in zip(round.program.copies, real, strict=True):
+        push.flag = round.transport.flag_of(round.mirror[chunk.step])
+        pushes += [round.transport.ballast_for(push), push]
+    return pushes
 
 
 class Scaled(RigTransport):
@@ -245,11 +256,7 @@ class _ScaledRound(RigRound):
         transport.memory[DATA_OFFSET:size].fill_(0xFF)  # NaN, until the chunk has really come
         self._receiving = False
         self._stored = program.departures[0 if program.pushed else len(program.copies) :]
-
-    @property
-    def _kernel_sends(self) -> bool:
-        stores = self.program.pushed or self.program.problem.collective != "gather"
-        return stores and bool(self.finish_arguments.tables.control)
+        self._kernel_sends = False
 
     def _start_receiving(self, after: int) -> None:
         self.transport.streams.follow(self.transport.incoming, after)
@@ -278,24 +285,29 @@ class _ScaledRound(RigRound):
         super().enqueue_copies(copies, stream)
         self._finish_receiving(stream)
 
-    def begin(self, call: int, shard: Shard | None) -> None:
+    def begin(self, frame: Frame, shard: Shard | None) -> None:
+        self._kernel_sends = self.words > len(self.program.arrivals)  # only it has counters
         if self._kernel_sends:  # the signals are cleared with the flags
-            self.begin_arguments.words = _FIRST_SIGNAL + max(self.mirror) + 1
-        super().begin(call, shard)
+            self.words = _FIRST_SIGNAL + max(self.mirror) + 1
+        super().begin(frame, shard)
         if self._kernel_sends:
-            self._start_receiving(self.stream)
+            frame.add(lambda _: self._start_receiving(self.stream))
 
-    def finish(self, outputs: Sequence[torch.Tensor]) -> None:
+    def _receive_stored(self, _: Slots) -> None:
         """A chunk that the peer's kernel stores comes once this rank's has been signalled."""
         transport = self.transport
-        for chunk in self._stored if self._kernel_sends else ():
+        for chunk in self._stored:
             self._receiving = True
             arrival = self.mirror[chunk.step]
             check(cu.cuStreamWaitValue32(transport.incoming, transport.flag_of(chunk), 1, 0))
             self._receive(arrival)
             transport.copy_flag(transport.flag_of(arrival), transport.incoming)
-        super().finish(outputs)
-        self._finish_receiving(self.stream)
+
+    def finish(self, frame: Frame, outputs: Sequence[torch.Tensor]) -> None:
+        if self._kernel_sends:
+            frame.add(self._receive_stored)
+        super().finish(frame, outputs)
+        frame.add(lambda _: self._finish_receiving(self.stream))
 
     def release(self) -> None:
         super().release()
@@ -330,6 +342,8 @@ def open_rig(name: str, ranks: int, backend: str | None) -> Iterator[Group]:
         if name == "scaled":
             gpu = stack.enter_context(_few_sms(gpu))
             stack.enter_context(limit_sms(gpu.sms))  # for the local GEMMs
+        else:
+            stack.enter_context(mock.patch.object(fused, "describe_pushes", _paced_pushes))
         streams = get_streams(gpu)
         stack.enter_context(streams.using(streams.new_stream()))
         transport = (Scaled if name == "scaled" else Paced)(gpu, ranks)

@@ -7,9 +7,11 @@ import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+from ...comm.host import HostRound
 from ...runtime.group import Group
-from ...runtime.stepwise import Stepwise
+from ...runtime.stepwise import Steps
 from ...schedules.program import Chunk, Product
 from ...spec.dtypes import DTYPES
 from . import timeline
@@ -30,17 +32,12 @@ def trace(case: Case, group: Group, setting: dict[str, object], path: Path) -> l
 
     runtime.forget()
     try:
-        call()
-        group.synchronize()
-        executor: Any = runtime.last_executor()
         if group.device.type == "cpu":
-            own = _trace_on_cpu(call, executor)
+            own = _trace_on_cpu(call)
         else:
             from .kernel_trace import trace_on_gpu
 
-            own = trace_on_gpu(
-                group, call, executor.round.program, getattr(executor, "_gemm", None)
-            )
+            own = trace_on_gpu(group, call)
     finally:
         runtime.forget()  # what has been instrumented must not be timed
     messages = runtime.agreement.world.exchange(
@@ -56,29 +53,39 @@ def trace(case: Case, group: Group, setting: dict[str, object], path: Path) -> l
     return [each.waiting_share for each in everyone]
 
 
-def _trace_on_cpu(call: Callable[[], object], executor: Stepwise) -> Timeline:
-    events = []
+def _trace_on_cpu(call: Callable[[], object]) -> Timeline:
+    events, starts = [], []
 
-    def record(owner: object, method: str, category: str, name: Callable[..., str]) -> None:
+    def recording(owner: type, method: str, category: str, name: Callable[..., str]) -> Any:
+        """Puts the steps that the method adds between two that read the clock."""
         original = getattr(owner, method)
 
-        def recorded(*arguments: Any) -> None:
-            start = time.monotonic_ns()
-            original(*arguments)
-            if text := name(*arguments):
-                events.append(Event("host", category, text, start, time.monotonic_ns()))
+        def end(text: str) -> None:
+            events.append(Event("host", category, text, starts.pop(), time.monotonic_ns()))
 
-        setattr(owner, method, recorded)
+        def recorded(self: Any, *arguments: Any) -> None:
+            frame = self.frame if owner is Steps else arguments[0]
+            if text := name(arguments[-1]):
+                frame.call(lambda: starts.append(time.monotonic_ns()))
+            original(self, *arguments)
+            if text:
+                frame.call(end, text)
+
+        return mock.patch.object(owner, method, recorded)
 
     def awaited(chunks: Sequence[Chunk]) -> str:
         remote = ", ".join(f"{c.box} from rank {c.sender}" for c in chunks if c.travels)
         return remote and f"wait for {remote}"
 
-    def computed(action: Any, work: object) -> str:
+    def computed(action: Any) -> str:
         return f"{'multiply' if isinstance(action, Product) else 'add'} {action.box}"
 
-    record(executor.round, "send", "chunk", lambda _, c: f"send {c.box} to rank {c.rank}")
-    record(executor.round, "wait", "wait", awaited)
-    record(executor, "run", "tile", computed)
+    with (
+        recording(HostRound, "send", "chunk", lambda c: f"send {c.box} to rank {c.rank}"),
+        recording(HostRound, "wait", "wait", awaited),
+        recording(Steps, "bind_action", "tile", computed),
+    ):
+        call()
+    events.clear()  # a first call is slow
     call()
     return Timeline(events, share_of_whole(events, "wait") if events else 0.0)

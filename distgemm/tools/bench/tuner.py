@@ -9,11 +9,12 @@ import torch
 from ...cuda.driver import Device, get_device
 from ...errors import DistGemmError
 from ...gemms.hopper import choice, local, tuning
-from ...gemms.hopper.config import Tiling
-from ...gemms.hopper.launch import GemmLaunch, addressable, variant_of
+from ...gemms.hopper.config import KernelConfig, Tiling
+from ...gemms.hopper.launch import addressable
 from ...gemms.hopper.precompile import compile_in_parallel
 from ...spec.epilogue import Epilogue
-from ...spec.work import Tensors
+from ...spec.frame import EagerFrame
+from ...spec.matrices import Matrices
 from .case import Case
 from .data import Data
 from .rotation import rotated
@@ -59,42 +60,40 @@ class Trial:
 
     def __init__(self, case: Case, device: torch.device) -> None:
         self._data = data = Data(case, device, 0)
-        panels = 2 if case.activation == "swiglu" else 1
-        self._operands = [addressable(a, b.chunk(panels, -1)) for a, b in rotated(data.a, data.b)]
-        self._outputs: Tensors = [data.a.new_empty((*data.a.shape[:-1], case.n // panels))]
+        panels = 2 if case.gated else 1
+        outputs = [data.a.new_empty((*data.a.shape[:-1], case.n // panels))]
         biases = () if data.bias is None else data.bias.chunk(panels)
-        self._epilogue = Epilogue(case.alpha, case.beta, data.c, biases, case.activation)
+        epilogue = Epilogue(case.alpha, case.beta, data.c, biases, case.activation)
+        self._calls = [
+            addressable(EagerFrame(device), Matrices(a, b.chunk(panels, -1), outputs, epilogue))
+            for a, b in rotated(data.a, data.b)
+        ]
 
     def lookup(self, gpu: str, sms: int) -> tuning.Case:
-        """What a call with such tensors looks up in the tuning file."""
-        (a, bs), outputs, epilogue = self._operands[0], self._outputs, self._epilogue
-        variant = variant_of("local", a, bs, outputs[0].dtype, epilogue, len(outputs))
-        return tuning.Case(gpu, sms, local.shape_of(a, bs, outputs, epilogue), variant)
+        return local.case_of(gpu, sms, self._calls[0])
 
     def run(self, gpu: Device, sms: int, candidates: int) -> Outcome:
         lookup = self.lookup(gpu.name, sms)
         configs = choice.ranked(lookup.variant, lookup.shape, sms)[:candidates]
         list(compile_in_parallel([config.recipe() for config in configs]))
-        tensors = *self._operands[0], self._outputs, self._epilogue
-        contenders = {
-            str(config.tiling): self._checked(local.prepare(gpu, sms, *tensors, config))
-            for config in configs
-        }
+        contenders = {str(config.tiling): self._checked(gpu, sms, config) for config in configs}
         by_name = compare(contenders, self._data.device, Effort())
         timings = {config.tiling: by_name[str(config.tiling)] for config in configs}
         analytic, seconds = configs[0].tiling, {key: each.seconds for key, each in timings.items()}
         return Outcome(lookup, analytic, pick_winner(timings, analytic), seconds)
 
-    def _checked(self, launch: GemmLaunch) -> Contender:
-        def call(index: int) -> None:
-            launch(*self._operands[index % len(self._operands)], self._outputs, self._epilogue)
+    def _checked(self, gpu: Device, sms: int, config: KernelConfig) -> Contender:
+        launches = [local.prepare(gpu, sms, matrices, config) for matrices in self._calls]
 
-        case, output = self._data.case, self._outputs[0]
+        def call(index: int) -> None:
+            launches[index % len(launches)]()
+
+        case, output = self._data.case, self._calls[0].outputs[0]
         output.fill_(torch.nan)  # or the last candidate's result could pass for this one's
         call(0)
         if wrong := self._data.count_wrong(output):
             raise DistGemmError(
-                f"tiles of {launch.config.tiling} got {wrong} elements of "
+                f"tiles of {config.tiling} got {wrong} elements of "
                 f"{case.m}x{case.n}x{case.k} wrong, which is a bug in distgemm"
             )
         return call

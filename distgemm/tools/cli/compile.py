@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from ...cuda.arguments import ACTIVATIONS
 from ...cuda.jit import cache_directory
-from ...gemms.hopper.config import Grouping, Variant
+from ...gemms.hopper.config import Grouping, Variant, default_sent_type
+from ...spec.activations import ACTIVATIONS
 from ..bench.case import LAYOUTS, Case, check_choice, parse_dtype, scaling_for
 from ..terminal import progress
 from . import cases as flags
@@ -58,7 +58,9 @@ def compile_kernels(
     usual = case.result_dtype
     output = parse_wider_dtype("--out-dtype", out_dtype or ("fp32" if accumulate else None), usual)
     sent_type = parse_wider_dtype("--reduce-dtype", reduce_dtype, usual)
-    if accumulate and (output != "float32" or activation == "swiglu"):
+    if reduce_dtype is None:
+        sent_type = default_sent_type(usual, output)
+    if accumulate and (output != "float32" or ACTIVATIONS[activation].gated):
         raise ValueError("--accumulate needs an fp32 result, and does not go with swiglu")
     if training and not case.is_plain:
         raise ValueError("--training does not go with FP8, --sparse or --groups")

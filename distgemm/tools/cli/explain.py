@@ -8,8 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from ...cuda.arguments import MAX_RANKS
-from ...runtime.planner import CPU_LINK, NCCL_SMS, Setting
-from ...schedules.cost import NVLINK, Link
+from ...gemms.hopper.config import default_sent_type
+from ...runtime.task import Setting
+from ...schedules.cost import CPU_LINK, NCCL_SMS, NVLINK, Link
 from ..bench.case import COLLECTIVES, Case, Size, check_choice
 from ..explain import Explanation, in_binary_units, in_words
 from ..study.projection import shrunk
@@ -170,6 +171,8 @@ def explain(
     if reduce_dtype is not None and all(case.collective == "gather" for case in cases):
         raise ValueError("--reduce-dtype needs --op gemm_reduce_scatter or gemm_all_reduce")
     sent_type = parse_wider_dtype("--reduce-dtype", reduce_dtype, cases[0].result_dtype)
+    if reduce_dtype is None:
+        sent_type = default_sent_type(sent_type, sent_type)
     link = _link(CPU_LINK if backend == "cpu" else NVLINK, link_bandwidth, link_latency)
     setting = _setting(backend, cases[0].dtype, transport, link, sms)
     for index, (title, case) in enumerate(titled):

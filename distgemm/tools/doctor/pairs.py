@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import torch
 
-from ...comm.link_check import COLUMNS, describe_loss, pattern
+from ...comm.link_check import COLUMNS, describe_loss, only_gather, pattern
 from ...comm.topology import Topology
 from ...comm.transport import Round, Transport
 from ...runtime.group import Group
 from ...schedules.program import Builder, Copy, Problem, Program
+from ...spec.frame import Frame
 from ..terminal import table
 from .report import Finding
 
@@ -44,17 +45,14 @@ def _try_pair(transport: Transport, sender: int, receiver: int) -> Pair:
     programs = _one_copy(transport.size, sender, receiver, rows)
     transport.reserve(2 * programs[sender].elements)
     values = pattern(sender * transport.size + receiver, rows, transport.device)
-    # A round that has staged a shard goes on doing so, which the timed one must not.
     checked, timed = (transport.open(programs[rank], torch.bfloat16) for _ in range(2))
 
     def send(round: Round, times: int, shard: torch.Tensor | None) -> float:
+        only_gather(frame := Frame(), round, shard)
         start = time.perf_counter()
         for _ in range(times):
             agreement.exchange(b"")
-            round.begin(agreement.call, shard)
-            if rank == sender:
-                round.send_copies(round.program.departures)
-            round.finish([])
+            frame.run()
         transport.drain()
         return (time.perf_counter() - start) / times
 

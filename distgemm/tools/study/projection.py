@@ -8,9 +8,9 @@ import dataclasses
 
 from ...gemms.hopper import choice
 from ...runtime import planner
-from ...runtime.planner import NCCL_SMS, Setting, Task
+from ...runtime.task import Setting, Task
 from ...schedules import build_programs, sequential
-from ...schedules.cost import Link, predict_stepwise
+from ...schedules.cost import NCCL_SMS, Link, predict_stepwise
 from ...schedules.program import Problem
 from ..bench.case import Case
 from ..explain import task_of
@@ -34,7 +34,7 @@ def _task(case: Case) -> Task:
 
 def _modelled_gemm(case: Case, setting: Setting) -> float:
     task = _task(Case("gemm", *case.local(), dtype=case.dtype))
-    return planner.product_seconds(task, setting, task.shape(task.problem.whole))
+    return setting.product_seconds(task, task.problem.whole)
 
 
 def shrunk(case: Case) -> Case:
@@ -74,7 +74,7 @@ def predict_sequential(case: Case, setting: Setting, gemm_seconds: float) -> flo
     task = _task(case)
     (chunking,) = sequential.chunkings(task.problem)
     program = build_programs(task.problem, "sequential", chunking)[0]
-    return predict_stepwise(program, planner.machine_for(task, setting), lambda _: gemm_seconds)
+    return predict_stepwise(program, setting.machine(task), lambda _: gemm_seconds)
 
 
 def transfer_seconds(case: Case, setting: Setting) -> float:

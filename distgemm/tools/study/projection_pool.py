@@ -11,7 +11,7 @@ import os
 import signal
 from collections.abc import Iterator, Sequence
 
-from ...runtime.planner import Setting
+from ...runtime.task import Setting
 from ...schedules import build_programs
 from ...schedules.program import Problem
 from ..bench.case import Case

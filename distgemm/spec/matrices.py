@@ -1,18 +1,22 @@
 """A call's tensors, as matrices."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
-from .epilogue import Epilogue
+from .epilogue import Epilogue, Norm
+from .frame import Frame
 from .scaled_rows import ScaledRows, Shard
 
 Tensors = Sequence[torch.Tensor]
 
 
-class Work(NamedTuple):
-    """`shard` is what a gather sends: `a`, or the transposed `b`. `gathered` keeps all shards."""
+class Matrices(NamedTuple):
+    """`shard` is what a gather sends: `a`, or the transposed `b`. `gathered` keeps all shards.
+
+    With no `bs` nothing is multiplied, and `a` takes the product's place.
+    """
 
     a: torch.Tensor
     bs: Tensors
@@ -21,6 +25,7 @@ class Work(NamedTuple):
     shard: torch.Tensor | None = None
     gathers_b: bool = False
     gathered: torch.Tensor | None = None
+    norm: Norm | None = None
 
     def sent(self) -> Shard | None:
         encoding = self.epilogue.encoding
@@ -28,7 +33,7 @@ class Work(NamedTuple):
             return self.shard
         return ScaledRows(self.shard, encoding, self.gathers_b)
 
-    def with_gathered(self, rows: torch.Tensor) -> "Work":
+    def with_gathered(self, rows: torch.Tensor) -> "Matrices":
         """With gathered rows, as they were sent, in place of the shard."""
         epilogue = self.epilogue
         if isinstance(shard := self.sent(), ScaledRows):
@@ -37,7 +42,7 @@ class Work(NamedTuple):
         a, bs = (self.a, [rows.mT]) if self.gathers_b else (rows, self.bs)
         return self._replace(a=a, bs=bs, epilogue=epilogue)
 
-    def of_panels(self, indices: Sequence[int]) -> "Work":
+    def of_panels(self, indices: Sequence[int]) -> "Matrices":
         """With only some of the `b`."""
         return self._replace(
             bs=[self.bs[index] for index in indices],
@@ -45,34 +50,23 @@ class Work(NamedTuple):
             epilogue=self.epilogue.of_panels(indices),
         )
 
-    def without_empty_outputs(self) -> "Work":
+    def without_empty_outputs(self) -> "Matrices":
         kept = [index for index, output in enumerate(self.outputs) if output.numel()]
         if len(kept) == len(self.outputs):
             return self
         # A rank with nothing to multiply still sends its `b`, with its scale.
-        return self._replace(outputs=[]) if self.gathers_b else self.of_panels(kept)
+        return self.of_panels(kept) if kept else self._replace(outputs=[])
+
+    def normalise(self, frame: Frame) -> None:
+        """Adds the norm as a step of its own, once the result is complete."""
+        if self.norm is not None:
+            frame.call(Norm.apply, self.norm, self.outputs[0])
 
     def results(self) -> Tensors:
         """All that the call writes."""
-        if self.gathered is None and self.epilogue.amax is None:
-            return self.outputs
-        return [t for t in (*self.outputs, self.gathered, self.epilogue.amax) if t is not None]
+        every = (*self.outputs, self.gathered, self.epilogue.amax)
+        return [tensor for tensor in every if tensor is not None]
 
 
-class Multiply(Protocol):
-    def __call__(
-        self,
-        a: torch.Tensor,
-        bs: Tensors,
-        outputs: Tensors,
-        epilogue: Epilogue,
-    ) -> "Multiply | None":
-        """A local GEMM into outputs that are not empty.
-
-        It may return a quicker form for these layouts, which reads only the tensors' addresses.
-        """
-
-
-def layouts_of(*tensors: torch.Tensor) -> tuple[object, ...]:
-    """What a prepared launch depends on."""
-    return tuple([(t.shape, t.stride(), t.dtype, t.data_ptr() % 16) for t in tensors])
+# Adds the steps of a local GEMM to a frame.
+Multiply = Callable[[Frame, Matrices], None]
