@@ -58,6 +58,7 @@ def test_llamas_config_gives_the_suites_shapes_and_its_published_size():
         ("gpt_oss", [5120, 4096, 5760, 2880], 8),
         ("qwen2_moe", [6144, 2048, 2816, 1408, 11264, 5632], 16),
         ({"model_type": "gemma3", "text_config": GEMMA}, [4096, 2048, 18432, 9216], 4),
+        (GEMMA | {"hidden_size": 2304.0, "head_dim": 256.0}, [4096, 2048, 18432, 9216], 4),
         ({"model_type": "its_own", "llm_config": GEMMA}, [4096, 2048, 18432, 9216], 4),
     ],
 )

@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from ...launch import launched_rank
 from ...launch.gpus import visible_gpus
 from ...launch.start import start_ranks
 from ..bench.case import COLLECTIVES, Size
@@ -65,11 +64,8 @@ def bench(
 ) -> None:
     """Time an operation beside its baselines, and check every element. All shapes are global."""
     flags.check_rig_and_backend(rig, backend)
-    if not launched_rank():  # only the first rank writes
-        flags.check_outputs(
-            json=(json, {"version", "hardware", "effort", "results"}),
-            trace=(trace, {"traceEvents", "otherData"}),
-        )
+    results, timeline = {"version", "hardware", "effort", "results"}, {"traceEvents", "otherData"}
+    flags.check_outputs(json=(json, results), trace=(trace, timeline))
     if groups and op is None:
         op = "gemm"
     simulated = rig in ("paced", "scaled")

@@ -51,6 +51,11 @@ def _build(document: dict[str, Any]) -> tuple[Any, nn.Module]:
             f'its "model_type" is {json.dumps(document.get("model_type"))}, which transformers '
             f"{transformers.__version__} cannot build; {_REMEDY}"
         )
+    fields = dataclasses.fields(transformers.CONFIG_MAPPING[kind])
+    counts = {field.name for field in fields if "float" not in str(field.type)}
+    for key, value in kinds[kind].items():
+        if key in counts and isinstance(value, float) and value.is_integer():
+            kinds[kind][key] = int(value)  # as some editors and exporters write 8192.0
     transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
     try:
         with tempfile.TemporaryDirectory() as folder, torch.device("meta"):
@@ -64,7 +69,8 @@ def _build(document: dict[str, Any]) -> tuple[Any, nn.Module]:
             )
             return config, built if alone else built.get_decoder()
     except Exception as error:  # each model's own code raises what it likes
-        raise ValueError(f"transformers cannot build it: {str(error)[:300]}") from None
+        cause = f"{type(error).__name__}: {error!s:.300}"
+        raise ValueError(f"transformers cannot build it: {cause}") from None
 
 
 def _check_keys(document: dict[str, Any], config: Any) -> None:
