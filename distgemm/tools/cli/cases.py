@@ -156,7 +156,7 @@ def check_outputs(**outputs: tuple[Path | None, set[str]]) -> None:
 
 def _has_keys(path: Path, keys: set[str]) -> bool:
     try:
-        return keys <= json.loads(path.read_bytes()).keys()
+        return keys.issubset(json.loads(path.read_bytes()).keys())
     except (OSError, ValueError, AttributeError):
         return False
 
