@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 import sys
 from collections.abc import Mapping, Sequence
@@ -70,8 +71,9 @@ def become_rank(family: str, arguments: Sequence[str]) -> NoReturn:
 
 
 def _rank_command(family: str, arguments: Sequence[str]) -> list[str]:
-    # distgemm's own commands end a failed job themselves, and need no variables.
-    if family == "mpi" and list(arguments[:2]) != ["-m", "distgemm"]:
+    # distgemm's own programs end a failed job themselves, and need no variables.
+    is_ours = re.match(r"-m distgemm\b", shlex.join(arguments))
+    if family == "mpi" and not is_ours:
         return [sys.executable, "-P", "-m", f"{__package__}.rank", *arguments]
     return [sys.executable, *arguments]
 
