@@ -159,7 +159,7 @@ def test_sm_limit(numbers):
         (TypeError, "a must be dense", lambda a: {"a": a.to_sparse()}),
         (ValueError, "b is on meta", lambda a: {"b": a.to("meta")}),
         (ValueError, "pass weight.T", lambda a: {"b": a[:4]}),
-        (ValueError, "b must be a matrix", lambda a: {"b": a[0]}),
+        (ValueError, "b must be a matrix", lambda a: {"b": a[0, 0]}),
         (
             ValueError,
             "do not broadcast",
