@@ -93,7 +93,9 @@ def checks_of(row):
 
 def rig_errors(rig):
     document = json.loads((Path(__file__).parent / "results" / f"{rig}.json").read_text())
-    setting = Setting("hopper", "peer memory", Link(**document["link"]), RIG_SMS[rig])
+    setting = Setting(
+        "hopper", "peer memory", Link(**document["link"]), RIG_SMS[rig], has_inbox=False
+    )
     for result in document["results"]:
         case, seconds = Case(**result["case"]), result["seconds"]
         yield projection.predict(case, setting, seconds["our gemm"])[0] / seconds["distgemm"] - 1

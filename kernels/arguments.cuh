@@ -161,6 +161,25 @@ struct FinishArguments {
     int nccl_ranks;               // over NCCL: how many plans it has gathered into `entered`
 };
 
+constexpr int kMaxLowLatencyRanks = 16;
+
+struct ExchangeArguments {
+    Control* control;
+    Epilogue epilogue;
+    Matrix source, result;
+    Matrix weight, normed;  // of an RMS norm, if there is one
+    u8* inbox;
+    u8* outboxes[kMaxLowLatencyRanks];  // this rank's part of each rank's inbox
+    u64* announcements[kMaxLowLatencyRanks];
+    int first_rows[kMaxLowLatencyRanks + 1];  // of each rank's block
+    int rank, ranks, rows, row_vectors, row_pieces;
+    u32 part_bytes, second_trip, half_bytes;
+    int batches, batch_pieces, teams, team_blocks, team_warps;
+    int has_gpu_to_itself;
+    u32 plan;
+    float eps;
+};
+
 struct SwigluArguments {
     const u8 *grad, *gate, *up;
     u8* joined;

@@ -105,6 +105,19 @@ DG_INLINE bool wait_until(Control* control, int sender, Ready ready) {
     }
 }
 
+DG_INLINE u64 announcement(u32 plan, u32 round) { return u64(plan) << 32 | round; }
+
+// Waits until a peer has announced the round. Returns whether it did, and with the same plan.
+DG_INLINE bool hear(Control* control, int peer, u32 plan, u32 round) {
+    const u64* entered = &control->entered[peer][round % 2];
+    u64 seen;
+    if (!wait_until(control, peer, [&] { return u32(seen = peek(entered)) == round; })) return false;
+    if (seen >> 32 == plan) return true;
+    post(&control->plan, plan);  // which another block may not have done yet
+    give_up(control, kPlansDiffer, peer);
+    return false;
+}
+
 DG_INLINE void wait_for_flag(Control* control, const Wait& wait) {
     const u32* flag = control->word(wait.flag);
     if (acquire(flag) != 0) return;  // mostly it is up, and this saves a trip to L2

@@ -17,12 +17,9 @@ DG_INLINE void meet_peers(Control* control, u32 plan, int words) {
     const int peer = threadIdx.x;
     if (peer >= control->size || !control->announcements[peer]) return;
     fence_system();
-    post(control->announcements[peer] + round % 2, u64(plan) << 32 | round);
-    const u64* entered = &control->entered[peer][round % 2];
-    u64 seen;
-    if (!wait_until(control, peer, [&] { return u32(seen = peek(entered)) == round; })) return;
-    acquire(reinterpret_cast<const u32*>(entered));
-    if (seen >> 32 != plan) give_up(control, kPlansDiffer, peer);
+    post(control->announcements[peer] + round % 2, announcement(plan, round));
+    if (hear(control, peer, plan, round))
+        acquire(reinterpret_cast<const u32*>(&control->entered[peer][round % 2]));
 }
 
 DG_INLINE void stage_shard(const Matrix& shard, const Matrix& staged, u32 block, u32 blocks) {

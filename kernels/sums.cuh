@@ -6,19 +6,52 @@
 
 constexpr int kVectorsPerLane = 4;  // in flight for each source
 
-// Applies the epilogue to neighbouring totals and stores the first `valid` of them. If there is an
-// amax to report, it raises `largest`.
+// Neighbouring elements of a row, of which the first `valid` exist.
+template <int count>
+DG_INLINE void load_row(float (&values)[count], const Matrix& matrix, int row, int column,
+                        int valid) {
+    with_type(matrix.type, [&](auto tag) {
+#pragma unroll
+        for (int i = 0; i < count; ++i)
+            values[i] = load_element<tag.value>(matrix.at(row, column + min(i, valid - 1)));
+    });
+}
+
+// If it `reports`, `largest` is raised to the bits of the largest magnitude that is stored.
+template <int count>
+DG_INLINE void store_row(const float (&values)[count], const Matrix& matrix, int row, int column,
+                         int valid, u32& largest, bool reports) {
+    with_type(matrix.type, [&](auto tag) {
+        using Stored = Vector<tag.value, count>;
+        u8* first = matrix.at(row, column);
+        if (reports) {
+            const Stored rounded = Stored::rounded(values);
+#pragma unroll
+            for (int i = 0; i < count; ++i)
+                if (i < valid) largest = max(largest, magnitude_bits(rounded.get(i)));
+        }
+        if (valid >= count && matrix.column_stride == size_of(tag.value) &&
+            u64(first) % alignof(Stored) == 0) {
+            *reinterpret_cast<Stored*>(first) = Stored::rounded(values);
+        } else {
+#pragma unroll
+            for (int i = 0; i < count; ++i)
+                if (i < valid)
+                    store_element<tag.value>(first + i * matrix.column_stride, values[i]);
+        }
+    });
+}
+
+// Applies the epilogue to neighbouring totals and stores them.
 template <int count>
 DG_INLINE void write_totals(float (&totals)[count], const Epilogue& epilogue, const Matrix& result,
                             int row, int column, int valid, u32& largest) {
     auto add = [&](const Matrix& term, float scale) {
         if (!term.data) return;
-        with_type(term.type, [&](auto tag) {
+        float terms[count];
+        load_row(terms, term, row, column, valid);
 #pragma unroll
-            for (int i = 0; i < count; ++i)
-                totals[i] +=
-                    scale * load_element<tag.value>(term.at(row, column + min(i, valid - 1)));
-        });
+        for (int i = 0; i < count; ++i) totals[i] += scale * terms[i];
     };
 #pragma unroll
     for (float& total : totals) total *= epilogue.alpha;
@@ -28,25 +61,7 @@ DG_INLINE void write_totals(float (&totals)[count], const Epilogue& epilogue, co
 #pragma unroll
         for (float& total : totals) total = activate(epilogue.activation, total);
     }
-    with_type(result.type, [&](auto tag) {
-        using Stored = Vector<tag.value, count>;
-        u8* first = result.at(row, column);
-        if (epilogue.amax) {
-            const Stored rounded = Stored::rounded(totals);
-#pragma unroll
-            for (int i = 0; i < count; ++i)
-                if (i < valid) largest = max(largest, magnitude_bits(rounded.get(i)));
-        }
-        if (valid >= count && result.column_stride == size_of(tag.value) &&
-            u64(first) % alignof(Stored) == 0) {
-            *reinterpret_cast<Stored*>(first) = Stored::rounded(totals);
-        } else {
-#pragma unroll
-            for (int i = 0; i < count; ++i)
-                if (i < valid)
-                    store_element<tag.value>(first + i * result.column_stride, totals[i]);
-        }
-    });
+    store_row(totals, result, row, column, valid, largest, epilogue.amax != nullptr);
 }
 
 template <Type wire>

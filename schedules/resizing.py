@@ -10,7 +10,7 @@ import itertools
 from .program import Action, Box, Buffer, Chunk, Problem, Program
 
 _FEWEST_ROWS = 64
-_MOST_PADDING = 32 << 20  # bytes, of the whole matrix
+_MOST_PADDING = 16 << 20  # bytes, of the whole matrix
 
 
 def rounded_up(extent: int) -> int:

@@ -8,6 +8,13 @@ A round ends when the rank's kernels and copies have finished and all its arriva
 Within a round only flags order the actions, so the proof holds however far a backend overlaps them.
 A batch's flags rise later than its writes, but before the sender's copies count as finished. That
 only adds order, so here each flag rises with its write; the checker rules out the deadlocks.
+
+A low-latency round, as in low_latency.cu, sends before it has heard anyone:
+
+    +--> send into the peers' inboxes --> read and vacate its own --+
+    +--> announce --> hear all peers -------------------------------+--> end --> next round
+
+Its data may be empty, so the proof takes no order from it.
 """
 
 from collections import defaultdict
@@ -31,9 +38,20 @@ class RoundProtocol:
     waits_for_kernels: bool = True
     waits_for_copies: bool = True
     waits_for_arrivals: bool = True
+    inbox_halves: int = 2
+    vacates_inbox: bool = True
+    low_latency_hears_peers: bool = True
 
 
 REAL_PROTOCOL = RoundProtocol()
+
+
+@dataclass(frozen=True)
+class LowLatencyRound:
+    ranks: int
+
+    def __len__(self) -> int:
+        return self.ranks
 
 
 class _Event(NamedTuple):
@@ -58,13 +76,16 @@ class _Access(NamedTuple):
 
 
 def check_rounds(
-    rounds: Sequence[Sequence[Program]], protocol: RoundProtocol = REAL_PROTOCOL
+    rounds: Sequence[Sequence[Program] | LowLatencyRound], protocol: RoundProtocol = REAL_PROTOCOL
 ) -> None:
     """Raises BrokenProgram unless each round is correct, and none can disturb another."""
     history = _History(protocol)
     for index, programs in enumerate(rounds):
         if len(programs) != len(rounds[0]):
             raise BrokenProgram(f"round {index} has {len(programs)} ranks, not {len(rounds[0])}")
+        if isinstance(programs, LowLatencyRound):
+            history.add_low_latency_round(programs.ranks)
+            continue
         try:
             order = checked_order(programs)
         except BrokenProgram as error:
@@ -88,6 +109,29 @@ class _History:
         self._raised: dict[tuple[int, int | None], _Access] = {}  # last, by rank and flag
         self._accesses: dict[int, list[_Access]] = defaultdict(list)  # to each rank's memory
         self._accessed: dict[int, int] = defaultdict(int)  # the events of those
+        self._emptied: dict[int, list[_Event]] = {}  # by half: each rank's last read of it
+
+    def add_low_latency_round(self, ranks: int) -> None:
+        protocol, half = self._protocol, self._round % self._protocol.inbox_halves
+        starts = [self._after(self._ends[rank]) for rank in range(ranks)]
+        sends = [self._after([start]) for start in starts]
+        for rank, read in enumerate(self._emptied.get(half, ())):
+            if not protocol.vacates_inbox:
+                raise BrokenProgram(
+                    f"stale data: rank {rank}'s inbox may satisfy round {self._round}"
+                )
+            for sender, send in enumerate(sends):
+                if not send.follows(read):
+                    raise BrokenProgram(
+                        f"inbox reused early: rank {sender} may send round {self._round} while "
+                        f"rank {rank} still reads that half"
+                    )
+        self._emptied[half] = reads = [self._after([send]) for send in sends]
+        meetings = self._meet(starts, starts)
+        for rank in range(ranks):
+            heard = [meetings[rank]] * protocol.low_latency_hears_peers
+            self._ends[rank] = [reads[rank], *heard]
+        self._round += 1
 
     def add_round(self, programs: Sequence[Program], order: list[Task]) -> None:
         protocol = self._protocol

@@ -15,6 +15,8 @@ from distgemm.runtime import planner
 
 def pose_as_hosts():
     """With TEST_HOSTS=n, ranks on one GPU pose as n hosts, and NCCL connects them by sockets."""
+    if "TEST_WITHOUT_INBOX" in os.environ:  # so that small calls take the large ones' way
+        mock.patch("distgemm.comm.mapped.MappedTransport.inbox_bytes", 0).start()
     if hosts := int(os.environ.get("TEST_HOSTS", 0)):
         host = f"host-{launched_rank() * hosts // launched_size()}"
         mock.patch("distgemm.comm.topology.host_id", return_value=host).start()

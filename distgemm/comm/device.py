@@ -37,8 +37,9 @@ class DeviceTransport(Transport):
         self.gpu, self._sms = gpu, sms
         self.streams = get_streams(gpu)
         self.turn = self.streams.turn
-        self.captured: set[DeviceRound] = set()  # rounds that a graph refers to
-        self.window = vmm.Window(gpu, torch.cuda.get_device_properties(gpu.index).total_memory)
+        self.captured: set[object] = set()  # what a graph refers to
+        span = torch.cuda.get_device_properties(gpu.index).total_memory
+        self.window = vmm.Window(gpu, span, self.inbox_bytes)
         self._board = ctypes.addressof(ctypes.c_char.from_buffer(agreement.board))
         flags = cu.CU_MEMHOSTREGISTER_PORTABLE | cu.CU_MEMHOSTREGISTER_DEVICEMAP
         check(cu.cuMemHostRegister(self._board, len(agreement.board), flags))
@@ -53,6 +54,15 @@ class DeviceTransport(Transport):
     @abstractmethod
     def connect(self) -> None:
         """All ranks call. `close` undoes it, however far it got."""
+
+    def take_turn(self, round: object) -> tuple[int, int | None]:
+        """Orders a round after the last, on whichever stream. Returns its stream and capture."""
+        stream = self.gpu.stream()
+        if (capture := capture_id(stream)) is not None:
+            self.captured.add(round)
+        if self.streams.last.get(capture) != stream:
+            self.streams.take_turn(stream, capture)
+        return stream, capture
 
     def board_word(self, index: int) -> int:
         return int(check(cu.cuMemHostGetDevicePointer(self._board, 0))) + 8 * index
@@ -78,7 +88,7 @@ class DeviceTransport(Transport):
             )
         size = -(-needed // vmm.GRANULARITY) * vmm.GRANULARITY
         try:
-            self._map(size - self.capacity)
+            self._map(size - self.window.mapped)
         except DistGemmError as error:
             self._unmap_beyond(self.capacity)
             self.agreement.raise_if_failed()
@@ -154,14 +164,7 @@ class DeviceRound(Round):
         return self.tables[-1].data_ptr()
 
     def take_turn(self, _: Slots) -> None:
-        """Orders the round after those before it, whichever stream they were on."""
-        transport = self.transport
-        self.stream = stream = transport.gpu.stream()
-        self.capture = capture = capture_id(stream)
-        if capture is not None:
-            transport.captured.add(self)
-        if transport.streams.last.get(capture) != stream:
-            transport.streams.take_turn(stream, capture)
+        self.stream, self.capture = self.transport.take_turn(self)
 
     def begin(self, frame: Frame, shard: Shard | None) -> None:
         agreement, staged = self.transport.agreement, self.program.staged

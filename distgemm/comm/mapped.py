@@ -13,6 +13,7 @@ from ..cuda import arguments
 from ..cuda.driver import Device, check
 from ..cuda.launch import Launch
 from ..cuda.streams import Graph
+from ..schedules.inbox import HALF_BYTES
 from ..schedules.program import Chunk, Program
 from ..spec.frame import Frame, Slots, locate
 from .agreement import Agreement
@@ -20,6 +21,7 @@ from .device import DeviceRound, DeviceTransport, flag_offset
 from .transport import DATA_OFFSET
 
 ONES_BYTES = 128
+_VACANT = 0xFFA5_7FB3  # as in kernels/inbox.cuh
 
 
 def copy_rows(
@@ -57,6 +59,7 @@ def raise_flags(addresses: Sequence[int], stream: int) -> None:
 
 class MappedTransport(DeviceTransport):
     copies_run_beside_kernels = True
+    inbox_bytes = 2 * HALF_BYTES
     ones: torch.Tensor  # ONES_BYTES that are not zero, where a copy engine can read them
 
     def __init__(self, agreement: Agreement, gpu: Device, sms: int) -> None:
@@ -77,6 +80,23 @@ class MappedTransport(DeviceTransport):
     @abstractmethod
     def base_of(self, rank: int) -> int:
         """Where that rank's memory is mapped here."""
+
+    def announcement_at(self, rank: int) -> int:
+        return self.base_of(rank) + entered_offset(self.rank)
+
+    def outbox_at(self, rank: int, part_bytes: int) -> int:
+        return self.base_of(rank) - self.inbox_bytes + self.rank * part_bytes
+
+    def install(self, control: arguments.Control) -> None:
+        start, words = self.window.start, self.inbox_bytes // 4
+        check(cu.cuMemsetD32Async(start, _VACANT, words, self.gpu.stream()))
+        super().install(control)
+
+    def describe_inboxes(self, fields: arguments.ExchangeArguments) -> None:
+        fields.control, fields.inbox = self.window.base, self.window.start
+        fields.half_bytes, ranks = HALF_BYTES, range(self.size)
+        fields.outboxes[: self.size] = [self.outbox_at(rank, fields.part_bytes) for rank in ranks]
+        fields.announcements[: self.size] = [*map(self.announcement_at, ranks)]
 
     def address_of(self, chunk: Chunk, element_size: int) -> int:
         return self.base_of(chunk.rank) + DATA_OFFSET + chunk.offset * element_size

@@ -12,7 +12,7 @@ from ..launch.descriptors import share_descriptor
 from . import vmm
 from .agreement import Agreement
 from .device import flag_offset
-from .mapped import ONES_BYTES, MappedTransport, copy_rows, entered_offset, raise_flags
+from .mapped import ONES_BYTES, MappedTransport, copy_rows, raise_flags
 from .transport import DATA_OFFSET
 
 _PROBE_NANOSECONDS = 200_000_000
@@ -27,7 +27,7 @@ class PeerTransport(MappedTransport):
     def __init__(self, agreement: Agreement, gpu: Device, sms: int) -> None:
         super().__init__(agreement, gpu, sms)
         self._peers = {
-            rank: vmm.Window(gpu, self.window.span)
+            rank: vmm.Window(gpu, self.window.span, self.inbox_bytes)
             for rank in range(self.size)
             if rank != self.rank
         }
@@ -38,7 +38,7 @@ class PeerTransport(MappedTransport):
         control = self.new_control()
         for rank, window in self._peers.items():
             control.peers[rank] = window.base
-            control.announcements[rank] = window.base + entered_offset(self.rank)
+            control.announcements[rank] = self.announcement_at(rank)
         self.copies_run_beside_kernels = self.size == 1 or self._copies_run_beside_a_kernel()
         self.install(control)
 

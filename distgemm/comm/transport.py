@@ -24,6 +24,7 @@ class Transport(ABC):
     name: str
     memory: torch.Tensor  # this rank's, as bytes
     gpu: "Device | None" = None
+    inbox_bytes = 0  # for the low-latency kernel, if it can run
 
     def __init__(self, agreement: Agreement, device: torch.device) -> None:
         self.agreement, self.device = agreement, device

@@ -50,17 +50,22 @@ def adopt(descriptor: int) -> contextlib.AbstractContextManager[Any]:
 
 
 class Window:
-    """A range of addresses, reserved once. Memory is mapped at its end, so nothing ever moves."""
+    """A range of addresses, reserved once. Memory is mapped at its end, so nothing ever moves.
 
-    def __init__(self, device: Device, span: int) -> None:
-        self._device = device
+    Its first `lead` bytes lie before `base`.
+    """
+
+    def __init__(self, device: Device, span: int, lead: int) -> None:
+        self._device, self.lead = device, lead
         self.span = -(-span // GRANULARITY) * GRANULARITY
-        self.base = int(check(cu.cuMemAddressReserve(self.span, GRANULARITY, 0, 0)))
+        self.start = int(check(cu.cuMemAddressReserve(self.span, GRANULARITY, 0, 0)))
+        self.base = self.start + lead
         self._segments: list[int] = []
 
     @property
     def mapped(self) -> int:
-        return sum(self._segments)
+        """From `base` on, and so negative at first."""
+        return sum(self._segments) - self.lead
 
     def extend(self, handle: Any, size: int) -> None:
         address = self.base + self.mapped
@@ -72,13 +77,13 @@ class Window:
         check(cu.cuMemSetAccess(address, size, [access], 1))
 
     def shrink_to(self, size: int) -> None:
-        while self.mapped > size:
+        while self._segments and self.mapped > size:
             last = self._segments.pop()
             check(cu.cuMemUnmap(self.base + self.mapped, last))
 
     def close(self) -> None:
         self.shrink_to(0)
-        check(cu.cuMemAddressFree(self.base, self.span))
+        check(cu.cuMemAddressFree(self.start, self.span))
 
     @property
     def __cuda_array_interface__(self) -> dict[str, object]:

@@ -3,6 +3,8 @@
 import ctypes
 from ctypes import c_float, c_int, c_int64, c_uint32, c_uint64
 
+from ..schedules.inbox import MOST_RANKS
+
 MAX_RANKS = 128
 MAX_PANELS = 3
 MAX_OUTPUTS = MAX_PANELS + 2
@@ -149,6 +151,22 @@ class FinishArguments(ctypes.Structure):
         ("outputs", Matrix * MAX_OUTPUTS),
         ("arrivals", WaitArguments),
         ("nccl_ranks", c_int),
+    ]
+
+
+class ExchangeArguments(ctypes.Structure):
+    _fields_ = [
+        ("control", _Pointer),
+        ("epilogue", Epilogue),
+        *_all(Matrix, "source result weight normed"),
+        ("inbox", _Pointer),
+        *_all(_Pointer * MOST_RANKS, "outboxes announcements"),
+        ("first_rows", c_int * (MOST_RANKS + 1)),
+        *_all(c_int, "rank ranks rows row_vectors row_pieces"),
+        *_all(c_uint32, "part_bytes second_trip half_bytes"),
+        *_all(c_int, "batches batch_pieces teams team_blocks team_warps has_gpu_to_itself"),
+        ("plan", c_uint32),
+        ("eps", c_float),
     ]
 
 

@@ -94,24 +94,32 @@ class Kernel:
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         check(cu.cuFuncSetAttribute(self.function, limit, shared_bytes))
 
-    def configure(self, blocks: int, *, overlaps_launch: bool = False) -> Any:
+    def configure(
+        self, blocks: int, *, overlaps_launch: bool = False, threads: int = 0, cluster: int = 1
+    ) -> Any:
+        """With `overlaps_launch` it may start early, and waits for the kernel before by itself."""
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads or self.threads, 1, 1
         config.sharedMemBytes = self.shared_bytes
-        if overlaps_launch:
-            attribute = cu.CUlaunchAttribute()
-            attribute.id = (
-                cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            )
-            attribute.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [attribute], 1
+        if attributes := _attributes(overlaps_launch, cluster):
+            config.attrs, config.numAttrs = attributes, len(attributes)
         return config
 
     def resident_clusters(self, cluster_size: int) -> int:
         return int(
             check(cu.cuOccupancyMaxActiveClusters(self.function, self.configure(cluster_size)))
         )
+
+
+@functools.cache
+def _attributes(overlaps_launch: bool, cluster: int) -> list[Any]:
+    overlap, size, names = cu.CUlaunchAttribute(), cu.CUlaunchAttribute(), cu.CUlaunchAttributeID
+    overlap.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    size.id, extent = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, size.value.clusterDim
+    extent.x, extent.y, extent.z = cluster, 1, 1
+    return [overlap] * overlaps_launch + [size] * (cluster > 1)
 
 
 def load_module(cubin: bytes) -> Any:

@@ -150,10 +150,10 @@ class Launch:
             if bias is not None:
                 self.place(field.bias[index], bias)
 
-    def configure(self, kernel: Kernel, blocks: int, *, overlaps_launch: bool = False) -> Self:
-        """With `overlaps_launch` it may start early, and waits for the kernel before by itself."""
+    def configure(self, kernel: Kernel, blocks: int, **options: Any) -> Self:
+        """The options are those of `Kernel.configure`."""
         self._function, self._device = kernel.function, kernel.device
-        self._config = kernel.configure(blocks, overlaps_launch=overlaps_launch)
+        self._config = kernel.configure(blocks, **options)
         return self
 
     def __call__(self, slots: Slots = ()) -> None:

@@ -1,13 +1,15 @@
-"""Loads kernels/round.cu, which begins and finishes every round on a GPU."""
+"""Loads the kernels that begin and finish a round on a GPU, or are all of it."""
 
 import functools
 from typing import NamedTuple
 
+from ..schedules.inbox import MODES, Mode
 from .arguments import TYPES
 from .driver import Device, Kernel, load_module
 from .jit import Recipe, cached_cubin
 
 THREADS = 256
+EXCHANGE_WARPS = 19  # at most, besides the one that keeps the round. More would spill registers.
 
 
 class RoundKernels(NamedTuple):
@@ -36,3 +38,21 @@ def load(device: Device, sent_type: str) -> RoundKernels:
         Kernel(module, "distgemm_add", THREADS),
         Kernel(module, "distgemm_finish", THREADS),
     )
+
+
+def exchange_recipe(
+    sent_type: str, mode: Mode, ranks: int, capability: tuple[int, int] = (9, 0)
+) -> Recipe:
+    macros = {
+        "THREADS": 32 * (EXCHANGE_WARPS + 1),
+        "WIRE": f"Type({TYPES.index(sent_type)})",
+        "MODE": MODES.index(mode),
+        "IN_FLIGHT": 2 if ranks <= 2 or mode == "gather" else 4 if ranks <= 4 else 8,
+    }
+    return Recipe("low_latency.cu", tuple(macros.items()), "sm_{}{}".format(*capability))
+
+
+@functools.cache
+def load_exchange(device: Device, sent_type: str, mode: Mode, ranks: int) -> Kernel:
+    module = load_module(cached_cubin(exchange_recipe(sent_type, mode, ranks, device.capability)))
+    return Kernel(module, "distgemm_exchange", 32 * (EXCHANGE_WARPS + 1))

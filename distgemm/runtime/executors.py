@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..gemms.hopper import choice
 from ..gemms.hopper.config import KernelConfig
-from ..schedules import SCHEDULES, build_programs
+from ..schedules import SCHEDULES, build_programs, inbox
 from ..schedules.cost import Engine, predict_fused, predict_stepwise
 from ..schedules.program import Chunking, Product, Program
 from ..schedules.resizing import resize, template_for
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _ADDED_BYTES_PER_SM = 9e9  # a second, by the warps that add while the others multiply
 _TILINGS_TRIED = 4
+_SPARE_ROWS = 64  # for each rank; fewer seldom change the best tiling
 
 # Many ranks cut the matrix finely as it is, and trying every cut for 72 would take seconds.
 # But sums and broadcasts overlap only slab by slab.
@@ -38,6 +39,8 @@ class Binding(NamedTuple):
     multiply: "Multiply"
     task: Task
     plan: Plan
+    sms: int  # that all ranks have
+    has_clusters: bool  # all of them
 
     def open(self) -> "Round":
         from ..spec.dtypes import DTYPES
@@ -71,13 +74,19 @@ class Executor(ABC):
     def options(self, task: Task, setting: Setting, schedule: str, named: bool) -> Iterator[Option]:
         """Its ways to run that schedule, which the user may have `named`."""
 
+    def refit(
+        self, options: list[Option], task: Task, searched: Task, setting: Setting
+    ) -> list[Option]:
+        """Its options for the larger task that was `searched`, with their times for this one."""
+        return options
+
     def workspace(self, task: Task, plan: Plan) -> int:
         """The bytes of the group's memory that it needs on each rank."""
         return max(program.elements for program in _templates(task, plan)) * task.element_size
 
     @abstractmethod
-    def bind(self, binding: Binding, matrices: "Matrices") -> "Round":
-        """Adds the call's steps to the frame."""
+    def bind(self, binding: Binding, matrices: "Matrices") -> "Round | None":
+        """Adds the call's steps to the frame. Returns the round that it opened, if any."""
 
 
 class Fused(Executor):
@@ -105,6 +114,24 @@ class Fused(Executor):
                 seconds = predict_fused(program, machine, engine)
                 best = min(best, seconds)
                 yield Option(seconds, schedule, chunking, config.tiling, self.name)
+
+    def refit(
+        self, options: list[Option], task: Task, searched: Task, setting: Setting
+    ) -> list[Option]:
+        """Fewer rows may save a wave with one tiling, and none with another."""
+        exact, rounded = (each.shape(each.problem.whole) for each in (task, searched))
+        spare = searched.problem.whole.rows - task.problem.whole.rows
+        if spare < _SPARE_ROWS * task.problem.ranks or not (
+            task.problem.whole.area and all(task.extents)
+        ):
+            return options
+
+        def refitted(option: Option) -> Option:
+            config = choice.config_for(option.kernel, task.fused_variant)
+            times = [choice.estimate(config, shape, setting.sms) for shape in (exact, rounded)]
+            return option._replace(seconds=option.seconds * times[0] / times[1])
+
+        return [*map(refitted, options)]
 
     def bind(self, binding: Binding, matrices: "Matrices") -> "Round":
         from . import fused
@@ -164,4 +191,46 @@ def _treats_rows_alike(task: Task, program: Program) -> bool:
     return len(heights) == 1 and not task.uneven
 
 
-EXECUTORS = {executor.name: executor for executor in (Stepwise(), Fused())}
+class LowLatency(Executor):
+    """A whole local GEMM, and one kernel whose data needs no meeting or flag. For few tokens."""
+
+    name = "low-latency"
+
+    def options(self, task: Task, setting: Setting, schedule: str, named: bool) -> Iterator[Option]:
+        problem, size = task.problem, task.element_size
+        mode = inbox.MODE_OF.get((problem.collective, schedule))
+        if named or mode is None or not (setting.kernels_reach_peers and setting.has_inbox):
+            return
+        if problem.axis or not 1 < problem.ranks <= inbox.MOST_RANKS:
+            return
+        # Its marker is a NaN, which only floating-point numbers can do without.
+        if mode == "gather" and (task.variant.scaled or not task.extents):
+            return
+        if inbox.layout_of(problem, mode, size).used_bytes <= inbox.HALF_BYTES:
+            seconds = inbox.predict(problem, mode, size, setting.link, setting.sms)
+            seconds += setting.product_seconds(task, problem.whole)
+            yield Option(seconds, schedule, Chunking(), None, self.name)
+
+    def refit(
+        self, options: list[Option], task: Task, searched: Task, setting: Setting
+    ) -> list[Option]:
+        """Only real rows are sent, which matters with fewer tokens than ranks."""
+
+        def sending(each: Task, option: Option) -> float:
+            mode = inbox.MODE_OF[each.problem.collective, option.schedule]
+            return inbox.predict(each.problem, mode, each.element_size, setting.link, setting.sms)
+
+        saved = [sending(searched, option) - sending(task, option) for option in options]
+        return [o._replace(seconds=o.seconds - s) for o, s in zip(options, saved, strict=True)]
+
+    def workspace(self, task: Task, plan: Plan) -> int:
+        return 0
+
+    def bind(self, binding: Binding, matrices: "Matrices") -> None:
+        from . import low_latency
+
+        mode = inbox.MODE_OF[binding.task.problem.collective, binding.plan.schedule]
+        low_latency.bind(binding, mode, matrices)
+
+
+EXECUTORS = {executor.name: executor for executor in (Stepwise(), Fused(), LowLatency())}

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator
 
-from ..gemms.hopper import choice
 from ..schedules import SCHEDULES, why_only_by_name
 from ..schedules.program import Problem
 from ..schedules.resizing import rounded_up
@@ -60,23 +59,15 @@ def similar(task: Task) -> Task:
 
 
 @functools.lru_cache(maxsize=1024)
-def _search(task: Task, setting: Setting, schedule: str) -> tuple[list[Option], Option | None]:
-    """The best option with each of a few tilings, and the best with another schedule."""
+def _search(task: Task, setting: Setting, schedule: str) -> tuple[list[Option], list[Option]]:
+    """The best few options of the best executor, and the best with each schedule."""
     best, *others = options(task, setting, schedule)
-    finalists = {best.kernel: best}
-    for option in others if best.kernel else ():
-        if option.kernel and option.schedule == best.schedule and len(finalists) < _FINALISTS:
-            finalists.setdefault(option.kernel, option)
-    rival = next((other for other in others if other.schedule != best.schedule), None)
-    return list(finalists.values()), rival
-
-
-def _refitted(option: Option, task: Task, searched: Task, sms: int) -> Option:
-    """Fewer rows may save a wave with one tiling, and none with another."""
-    config = choice.config_for(option.kernel, task.fused_variant)
-    exact, rounded = (t.shape(t.problem.whole) for t in (task, searched))
-    share = choice.estimate(config, exact, sms) / choice.estimate(config, rounded, sms)
-    return option._replace(seconds=option.seconds * share)
+    finalists = {(best.schedule, best.kernel): best}
+    for option in others:
+        if option.executor == best.executor and len(finalists) < _FINALISTS:
+            finalists.setdefault((option.schedule, option.kernel), option)
+    runners_up = {option.schedule: option for option in reversed([best, *others])}
+    return list(finalists.values()), sorted(runners_up.values(), key=cost)
 
 
 def plan(task: Task, setting: Setting, schedule: str) -> Plan:
@@ -85,22 +76,18 @@ def plan(task: Task, setting: Setting, schedule: str) -> Plan:
         halved = link._replace(
             bandwidth=link.bandwidth / 2, store_bandwidth=link.store_bandwidth / 2
         )
-        setting = setting._replace(link=halved)
+        setting = setting._replace(link=halved, has_inbox=False)
     searched = similar(task)
-    finalists, rival = _search(searched, setting, schedule)
-    best, problem = finalists[0], task.problem
+    finalists, rivals = _search(searched, setting, schedule)
+    refitted = EXECUTORS[finalists[0].executor].refit(finalists, task, searched, setting)
+    best = min(refitted, key=cost)
     why = f"predicted at {best.seconds * 1e6:.0f} us"
     if schedule != "auto":
         why = f"asked for by name, and {why}"
-    elif rival:
+    elif rival := next(
+        (each for each in (*refitted, *rivals) if each.schedule != best.schedule), None
+    ):
         why += f", against {rival.seconds * 1e6:.0f} us for {rival.schedule}"
-    spare = (
-        searched.problem.sizes[0] - max(problem.sizes),
-        searched.problem.breadth - problem.breadth,
-    )
-    if best.kernel and max(spare) >= _GRAIN and problem.whole.area and min(task.extents) > 0:
-        best = min((_refitted(each, task, searched, setting.sms) for each in finalists), key=cost)
-        why += ", at a slightly larger size"
     return Plan(
         best.schedule,
         setting.backend,

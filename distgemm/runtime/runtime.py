@@ -235,7 +235,8 @@ class Runtime:
         backend = self.backend_for(task.variant.dtype) if task.extents else self.backend
         if backend != self.backend:
             remarks.append(f"{task.variant.dtype} needs the {backend} backend")
-        setting = Setting(backend, self.transport.name, self.link, agreed.sms)
+        has_inbox = self.transport.inbox_bytes > 0
+        setting = Setting(backend, self.transport.name, self.link, agreed.sms, has_inbox)
         with self.poisoning_on_error():
             plan = planner.plan(task, setting, schedule)
         if not any(remarks):
@@ -253,7 +254,8 @@ class Runtime:
         if travels:
             transport.reserve(EXECUTORS[plan.executor].workspace(task, plan))
         multiply = functools.partial(FAMILIES[plan.backend].bind, transport.gpu, transport.sms)
-        binding, rounds = Binding(call.frame.fork(), transport, multiply, task, plan), []
+        frame, rounds, hoppers = call.frame.fork(), [], self.backend == "hopper"
+        binding = Binding(frame, transport, multiply, task, plan, agreed.sms, hoppers)
 
         def execute(matrices: Matrices) -> None:
             if travels:
@@ -309,7 +311,7 @@ def _alone(binding: Binding, matrices: Matrices) -> None:
     matrices.normalise(binding.frame)
 
 
-def _exchange(binding: Binding, matrices: Matrices) -> Round:
+def _exchange(binding: Binding, matrices: Matrices) -> Round | None:
     executor = EXECUTORS[binding.plan.executor]
     if binding.task.problem.collective == "gather":
         matrices = matrices.without_empty_outputs()

@@ -58,6 +58,7 @@ class Setting(NamedTuple):
     transport: str
     link: Link
     sms: int
+    has_inbox: bool = True  # if its kernels reach the peers at all
 
     @property
     def family(self) -> Family:
@@ -87,6 +88,8 @@ class Option(NamedTuple):
 
 
 def describe_launches(executor: str, kernel: Tiling | None) -> str:
+    if executor == "low-latency":
+        return "a whole GEMM and the low-latency kernel"
     return f"one launch with tiles of {kernel}" if kernel else "a launch for each region"
 
 

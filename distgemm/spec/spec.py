@@ -144,8 +144,8 @@ def _normalise(options: dict[str, Any]) -> None:
         raise ValueError(f"dim must index a dimension, but is {dim!r}")
     if (sizes := options.get("sizes")) is not None and not torch.compiler.is_compiling():
         options["sizes"] = as_sizes(sizes)
-    if (eps := options.get("eps")) is not None:
-        options["eps"] = _number("eps", eps)
+    if "eps" in options:
+        options["eps"] = _number("eps", options["eps"])
 
 
 def _weights(b: Any, count: int, options: dict[str, Any]) -> list[tuple[str, Any]]:

@@ -7,12 +7,14 @@ from ..gemms.hopper.config import Variant
 from ..runtime import planner
 from ..runtime.task import Option, Setting, Task
 from ..schedules import SCHEDULES, build_programs
+from ..schedules.inbox import HALF_BYTES
 from ..schedules.program import Chunk, Chunking, split
 from .bench.case import Case
 
 Row = dict[str, str]
 
 _MOST_LISTED = 8
+_KERNELS = {"stepwise": "one for each block", "low-latency": "a GEMM and a low-latency one"}
 
 
 def task_of(case: Case, sent_type: str) -> Task:
@@ -64,6 +66,8 @@ class Explanation:
     @property
     def shared_bytes(self) -> int:
         """Of buffers, on each rank."""
+        if self.plan.executor == "low-latency":
+            return 2 * HALF_BYTES
         return max(program.elements for program in self._programs) * self._task.element_size
 
     def left_out(self) -> dict[str, str]:
@@ -83,7 +87,7 @@ class Explanation:
             {
                 "schedule": schedule,
                 "predicted": f"{seconds * 1e6:.1f} us",
-                "kernels": f"one, with tiles of {kernel}" if kernel else "one for each block",
+                "kernels": f"one, with tiles of {kernel}" if kernel else _KERNELS[executor],
                 "sending": in_words(chunking),
                 "verdict": "chosen"
                 if (schedule, executor) == (plan.schedule, plan.executor)

@@ -10,6 +10,7 @@ ENCODED = encoded_operations.SECTIONS
 FAILURES = ["skipped_call", "closed_early", "withheld_chunk", "late_call"]
 GRAPH_FAILURES = ["skipped_replay", "replays_out_of_order"]
 GPU_FAILURES = ["late_replay", "late_device", "growth_in_capture", "lost_writes"]
+WITHOUT_INBOX = {"TEST_WITHOUT_INBOX": 1}
 TWO_HOSTS = {"TEST_HOSTS": 2}
 
 CPU_JOBS = [Job(None), *(Job(n, launcher=launcher) for n in (2, 3, 4) for launcher in LAUNCHERS)]
@@ -85,6 +86,17 @@ def test_two_hosts_over_nccl(case):
     "case", Job(3, gpus=True).cases("failures", [*FAILURES, *GRAPH_FAILURES, *GPU_FAILURES])
 )
 def test_failures_on_gpu_ranks(case):
+    case.run()
+
+
+@pytest.mark.parametrize(
+    "case",
+    on_gpus(3, [*ON_ANY_BACKEND, "layouts", "lists", "dtypes"], environment=WITHOUT_INBOX)
+    + Job(2, environment=WITHOUT_INBOX, gpus=True).cases(
+        "failures", [*GRAPH_FAILURES, "late_device"]
+    ),
+)
+def test_small_calls_without_the_low_latency_kernel(case):
     case.run()
 
 

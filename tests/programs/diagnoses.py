@@ -141,20 +141,21 @@ def without_the_release():
     group._abandon()
 
 
-def remove_from_kernels(name, line):
+def remove_from_kernels(name, line, replacement=b""):
     """Before any kernel is loaded, so each of these sections needs a job of its own."""
     files = jit._files()
     assert files[name].count(line) == 1
-    files[name] = files[name].replace(line, b"")
+    files[name] = files[name].replace(line, replacement)
 
 
 KERNEL_LINES = {
+    "inbox_without_waiting": ("inbox.cuh", b"low != kVacant && high != kVacant", b"true"),
+    "inbox_without_vacating": ("inbox.cuh", b"post_parcel(address, {kVacant, kVacant});"),
     "kernel_without_flag_waits": ("loader.cuh", b"wait_for_flag(tables.control, wait);"),
     "kernel_without_the_release": (
         "round.cu",
-        b"if (!wait_until(control, peer, [&] { return u32(seen = peek(entered)) == round; })) "
-        b"return;\n    acquire(reinterpret_cast<const u32*>(entered));\n"
-        b"    if (seen >> 32 != plan) give_up(control, kPlansDiffer, peer);",
+        b"if (hear(control, peer, plan, round))\n"
+        b"        acquire(reinterpret_cast<const u32*>(&control->entered[peer][round % 2]));",
     ),
 }
 

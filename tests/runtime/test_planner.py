@@ -84,3 +84,20 @@ def test_predictions_follow_the_work_and_the_machine(collective):
     assert predicted() <= predicted(schedule="sequential")
     # Each rank must move at least the other three ranks' share.
     assert predicted(slow_link) > 0.75 * 2048 * 2048 * 2 / slow_link.link.bandwidth
+
+
+@pytest.mark.parametrize("collective", SCHEDULES)
+def test_few_tokens_take_the_low_latency_kernel(collective):
+    executors = [planner.plan(task(collective, m), HOPPER, "auto").executor for m in (1, 64, 4096)]
+    assert executors == ["low-latency", "low-latency", "fused"]
+    for other in (HOPPER._replace(transport="nccl"), HOPPER._replace(has_inbox=False)):
+        assert planner.plan(task(collective, 1), other, "auto").executor != "low-latency"
+
+
+def test_a_second_trip_is_taken_where_the_copies_cost_too_much():
+    def schedule(rows, link=NVLINK):
+        call = Task(Problem("all-reduce", split(rows, 8), 8192), (1024,), Variant())
+        return planner.plan(call, HOPPER._replace(link=link), "auto").schedule
+
+    assert [schedule(1), schedule(32)] == ["one-shot", "two-shot"]
+    assert schedule(1, Link.nominal(25e9, 5e-6)) == "two-shot"

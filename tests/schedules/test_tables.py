@@ -97,10 +97,10 @@ def test_it_finds_any_wrong_number_in_a_reduction():
 
 def test_ten_thousand_token_counts_share_few_templates():
     problems = (Problem("scatter", split(m, 8), 8192) for m in range(1, 10_001))
-    assert len({template_for(problem, 2) for problem in problems}) < 60
+    assert len({template_for(problem, 2) for problem in problems}) < 70
 
 
-def test_a_template_pads_by_at_most_32_mib():
+def test_a_template_pads_by_at_most_16_mib():
     for rows, breadth in itertools.product((9, 1000, 70_001, 1 << 20), (8, 8192, 1 << 20)):
         problem = Problem("gather", split(rows, 8), breadth)
-        assert 0 <= 2 * (template_for(problem, 2).whole.area - problem.whole.area) <= 32 << 20
+        assert 0 <= 2 * (template_for(problem, 2).whole.area - problem.whole.area) <= 16 << 20

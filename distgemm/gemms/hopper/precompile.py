@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ...cuda import jit, quantize, round_kernels, swiglu
 from ...cuda.jit import Recipe
 from ...errors import DistGemmError
+from ...schedules.inbox import MODES
 from .choice import LARGEST_SENT_TILING, configs_for
 from .config import KernelConfig, Variant, default_sent_type
 
@@ -53,6 +54,10 @@ def recipes_for(variants: Iterable[Variant]) -> list[Recipe]:
             gathered = "bfloat16" if variant.scaled else variant.dtype  # FP8 travels in pairs
             sent_type = gathered if variant.role == "gather" else variant.output
             recipes.append(round_kernels.recipe(sent_type))
+            modes = [mode for mode in MODES if (mode == "gather") == (variant.role == "gather")]
+            recipes += [
+                round_kernels.exchange_recipe(sent_type, m, n) for m in modes for n in (2, 4, 8)
+            ]
     return list(dict.fromkeys(recipes))
 
 

@@ -33,7 +33,9 @@ RIGS = {
     "mps": "The ranks share one GPU: this shows that the protocol works, not how fast it is.",
     "paced": "One rank on one GPU, with the peers' chunks paced at NVLink's speed.",
     "scaled": "One rank on 16 SMs of one GPU, with PCIe as its link.",
+    "loopback": "One rank on one GPU, whose link is free: it shows what the protocol costs.",
 }
+ONE_RANK_RIGS = ("paced", "scaled", "loopback")
 
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _FP8_NAMES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2", "fp8": "float8_e4m3fn"}

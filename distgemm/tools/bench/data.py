@@ -27,8 +27,11 @@ _FP8_SLACK = 2e-3
 class Data:
     """Entries are normal, and `b` is scaled so that those of the whole product have variance 1."""
 
-    def __init__(self, case: Case, device: torch.device, rank: int) -> None:
-        self.case, self.device, self.rank = case, device, rank
+    def __init__(
+        self, case: Case, device: torch.device, rank: int, *, mirrored: bool = False
+    ) -> None:
+        """If `mirrored`, all ranks have the same operands, and all blocks of the result are alike."""
+        self.case, self.device, self.rank, self._mirrored = case, device, rank, mirrored
         self.dtype = DTYPES[case.result_dtype]
         self.precise = torch.float64 if self.dtype == torch.float32 else torch.float32
         self.factors = self.factors_of(rank)
@@ -82,14 +85,19 @@ class Data:
         (m, n, k), (a_k_major, b_k_major) = case.local(rank), LAYOUTS[case.layout]
         batches = (case.batches,) if case.op == "gemm" and case.batches > 1 else ()
         gathered = None if case.collective != "gather" else "b" if case.columns else "a"
-        a_seed, b_seed = (0 if gathered == name else rank for name in "ab")
+        a_seed, b_seed = (0 if gathered == name or self._mirrored else rank for name in "ab")
         a = self._random(1, a_seed, *batches, *((m, k) if a_k_major else (k, m)))
         weights = (case.groups,) if case.groups else batches
         b = self._random(2, b_seed, *weights, *((n, k) if b_k_major else (k, n)))
         b *= case.k**-0.5
         if case.sparse:
             b = pruned(b, self._generator(5, b_seed))
-        return a if a_k_major else a.mT, b.mT if b_k_major else b
+        a, b = a if a_k_major else a.mT, b.mT if b_k_major else b
+        if self._mirrored:
+            columns = math.gcd(n // case.ranks, 128) if case.columns or not gathered else n
+            a.copy_(a[torch.arange(m) % (m if case.columns else m // case.ranks)])
+            b.copy_(b[:, torch.arange(n) % columns])
+        return a, b
 
     def factors_of(self, rank: int) -> Factors:
         return quantized(self.case, *self.operands_of(rank))
@@ -115,7 +123,7 @@ class Data:
 
     def contents_of(self, program: Program, chunk: Chunk) -> torch.Tensor | None:
         """What a peer would send, for a rig that has no peers."""
-        if program.problem != self.problem:
+        if program.problem != self.problem or self._mirrored:
             return None
         if self.case.collective == "gather":
             return self.gathered[chunk.box.slices(self.problem.whole)]

@@ -132,7 +132,8 @@ class _KnownScales(Matrices):
 
 class Operation(Data):
     def __init__(self, case: Case, group: Group, baselines: Baselines) -> None:
-        super().__init__(case, group.device, group.rank)
+        mirrored = getattr(group.runtime.transport, "mirrors", False)
+        super().__init__(case, group.device, group.rank, mirrored=mirrored)
         self._group, self._baselines = group, baselines
 
     @functools.cached_property
@@ -169,6 +170,12 @@ class Operation(Data):
             self.notes.append("the baselines widen FP8 to multiply it")
         elif case.scaling == "block":
             self.notes.append(rivals.PER_TENSOR_NOTE)
+        if self.device.type == "cuda":
+            from . import symmetric
+
+            found |= (
+                symmetric.contenders(self, self._group) if symmetric.suit(case, self._group) else {}
+            )
         return found | {"transfer": self._transfer()}
 
     def _transfer(self) -> Contender:

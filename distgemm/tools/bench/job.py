@@ -13,7 +13,7 @@ from ...errors import DistGemmError
 from ...runtime.group import Group, init
 from ..terminal import progress
 from . import report
-from .case import Case
+from .case import ONE_RANK_RIGS, Case
 from .measure import Measurement, measure
 from .timing import Effort
 from .trace import trace
@@ -97,7 +97,7 @@ def run(
 def _open_group(
     ranks: int, rig: str | None, backend: str | None
 ) -> contextlib.AbstractContextManager[Group]:
-    if rig not in ("paced", "scaled"):
+    if rig not in ONE_RANK_RIGS:
         return init(backend=backend)
     if not torch.cuda.is_available() or backend == "cpu":
         raise DistGemmError(f"--rig {rig} needs a CUDA GPU and a backend for it")

@@ -78,7 +78,7 @@ def measure(
     finally:
         baselines.release()
     checker = subject if isinstance(subject, Mlp) else subject.of_baselines
-    for name in BASELINES:
+    for name in (name for name in timings if name in BASELINES or name.startswith("torch")):
         wrong = checker.count_wrong(timings[name].result, _BASELINE_LEEWAY)
         runtime.agreement.confirm(
             f"the {name} baseline got {wrong} elements wrong" if wrong else None

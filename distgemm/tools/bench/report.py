@@ -27,6 +27,7 @@ _LEGEND = {
     "transfer": "the communication alone",
     "no overlap": "a baseline, the collective and torch's GEMM one after the other",
     "chunked": "a baseline, torch's GEMM for each shard while the next one travels",
+    "symmetric": "a baseline, the best of torch's symmetric-memory operations",
     "/ floor": "time over the longer of GEMM and transfer, so 1 is perfect overlap",
     "torch": "the baseline, torch's best form",
     "dense": "torch with a dense weight",
@@ -52,6 +53,8 @@ def _row(measurement: Measurement) -> dict[str, str]:
     if case.op != "gemm":
         row["GEMM"] = microseconds(measurement.gemm)
         row |= {name: microseconds(seconds[key]) for name, key in _ALONE_AND_BASELINES.items()}
+        if symmetric := [each for name, each in seconds.items() if name.startswith("torch")]:
+            row["symmetric"] = microseconds(min(symmetric))
         row["/ floor"] = f"{measurement.ours / measurement.floor:.3f}"
     else:
         row["torch"] = microseconds(measurement.rival)
@@ -79,7 +82,9 @@ def print_tables(measurements: Sequence[Measurement], setting: dict[str, object]
         print(
             f"\n{op}, {group[0].case.operands}, backend {group[0].backend}; times in microseconds"
         )
-        print(table([_row(measurement) for measurement in group], shown - {"schedule"}))
+        rows = [_row(measurement) for measurement in group]
+        blank = dict.fromkeys(max(rows, key=len), "")
+        print(table([blank | row for row in rows], shown - {"schedule"}))
         for note in _notes(group):
             print(f"Note: {note}")
         if len(group) > 1:

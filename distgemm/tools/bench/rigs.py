@@ -61,6 +61,7 @@ class Peers(Protocol):
 
 class RigTransport(MappedTransport):
     peers: Peers | None = None
+    inbox_bytes = 0  # the low-latency kernel's stores cannot be slowed down to a link's pace
 
     def __init__(self, gpu: Device, ranks: int) -> None:
         super().__init__(Agreement(_MirrorWorld(ranks), _TIMEOUT, one_host=False), gpu, gpu.sms)
@@ -70,11 +71,14 @@ class RigTransport(MappedTransport):
         self.ones = _pinned(ONES_BYTES).fill_(1)  # a copy within the GPU would need an SM
         control = self.new_control()
         for peer in range(1, self.size):
-            control.announcements[peer] = self.window.base + entered_offset(peer)
+            control.announcements[peer] = self.announcement_at(peer)
         self.install(control)
 
     def base_of(self, rank: int) -> int:
         return self.window.base
+
+    def announcement_at(self, rank: int) -> int:
+        return self.window.base + entered_offset(rank)
 
     def drain(self) -> None:
         """Synchronising the device does not cover a green context's streams."""
@@ -141,6 +145,39 @@ class RigRound(MappedRound):
 
     def only_transfer(self) -> None:
         self.enqueue_copies(self.program.departures, self.transport.gpu.stream())
+
+
+class Loopback(RigTransport):
+    """One rank on all SMs, with a free link: what it sends lands in its own memory as the mirror
+    image. That is what its peers would send, if all blocks of all ranks' matrices are alike.
+    """
+
+    name, mirrors = "the loopback rig", True
+    inbox_bytes = MappedTransport.inbox_bytes
+    copies_run_beside_kernels = False  # within a GPU they need SMs
+
+    def outbox_at(self, rank: int, part_bytes: int) -> int:
+        return self.window.start + -rank % self.size * part_bytes
+
+    def _landing(self, chunk: Chunk) -> Chunk:
+        return chunk if chunk.rank == self.rank else self._mirror[chunk.step]
+
+    def address_of(self, chunk: Chunk, element_size: int) -> int:
+        return super().address_of(self._landing(chunk), element_size)
+
+    def flag_of(self, chunk: Chunk) -> int:
+        return super().flag_of(self._landing(chunk))
+
+    def open(self, program: Program, dtype: torch.dtype) -> RigRound:
+        self.prepared.clear()  # where a mirror image lands depends on the sizes
+        round = _LoopbackRound(self, program, dtype)
+        self._mirror = round.mirror
+        return round
+
+
+class _LoopbackRound(RigRound):
+    def carry(self, source: int, source_pitch: int, chunk: Chunk, stream: int) -> None:
+        super().carry(source, source_pitch, self.mirror[chunk.step], stream)
 
 
 class Paced(RigTransport):
@@ -342,17 +379,14 @@ def open_rig(name: str, ranks: int, backend: str | None) -> Iterator[Group]:
         if name == "scaled":
             gpu = stack.enter_context(_few_sms(gpu))
             stack.enter_context(limit_sms(gpu.sms))  # for the local GEMMs
-        else:
+        elif name == "paced":
             stack.enter_context(mock.patch.object(fused, "describe_pushes", _paced_pushes))
         streams = get_streams(gpu)
         stack.enter_context(streams.using(streams.new_stream()))
-        transport = (Scaled if name == "scaled" else Paced)(gpu, ranks)
+        transport = {"scaled": Scaled, "paced": Paced, "loopback": Loopback}[name](gpu, ranks)
         transport.connect()
         best = "hopper" if gpu.is_hopper else "portable"
-        runtime = Runtime(
-            transport,
-            measure_link(transport, stores=name == "scaled" and gpu.is_hopper),
-            backend or best,
-            named=bool(backend),
-        )
+        stores = name == "scaled" and gpu.is_hopper
+        link = NVLINK if name == "loopback" else measure_link(transport, stores=stores)
+        runtime = Runtime(transport, link, backend or best, named=bool(backend))
         yield stack.enter_context(Group(runtime))

@@ -9,7 +9,7 @@ import typer
 
 from ...launch.gpus import visible_gpus
 from ...launch.start import start_ranks
-from ..bench.case import COLLECTIVES, Size
+from ..bench.case import COLLECTIVES, ONE_RANK_RIGS, Size
 from . import cases as flags
 
 _FIRST_LOOK_SECONDS = 0.004  # a turn on CPU ranks, when no shape is given
@@ -68,7 +68,7 @@ def bench(
     flags.check_outputs(json=(json, results), trace=(trace, timeline))
     if groups and op is None:
         op = "gemm"
-    simulated = rig in ("paced", "scaled")
+    simulated = rig in ONE_RANK_RIGS
     launched = flags.check_ranks(ranks, simulated=simulated)
     gpus = 0 if backend == "cpu" else len(visible_gpus())
     if simulated and (launched or 1) > 1:

@@ -18,6 +18,7 @@ from ...schedules import SCHEDULES
 from ..bench.case import (
     COLLECTIVES,
     CUTLASS_SCHEDULES,
+    ONE_RANK_RIGS,
     RIGS,
     Case,
     Size,
@@ -172,9 +173,15 @@ def parse_wider_dtype(flag: str, text: str | None, dtype: str) -> str:
 def check_rig(rig: str | None, cases: Sequence[Case], gpus: int) -> None:
     if rig is not None and not gpus:
         raise ValueError(f"--rig {rig} needs a CUDA GPU")
-    for case in cases if rig in ("paced", "scaled") else ():
+    for case in cases if rig in ONE_RANK_RIGS else ():
         if case.op != "all_gather_gemm" and (rig == "paced" or case.op == "gemm"):
             raise ValueError(f"--rig {rig} cannot show --op {case.op}")
+        if rig == "loopback" and (case.op == "mlp" or case.scaling == "block"):
+            raise ValueError("--rig loopback cannot show --op mlp or --scaling block")
+        # The low-latency kernel deals a row out in pieces of 512 bytes.
+        if rig == "loopback" and case.collective == "all-reduce":
+            if case.n % (256 * case.ranks):
+                raise ValueError("--rig loopback needs an N that 256 times --ranks divides")
         if (case.n if case.columns else case.rows) % case.ranks:
             raise ValueError(
                 f"a rig's ranks are all alike, so --ranks must divide {'MN'[case.columns]}"

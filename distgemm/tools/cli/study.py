@@ -16,6 +16,7 @@ from .. import machine as machines
 from ..bench.case import (
     COLLECTIVES,
     CUTLASS_SCHEDULES,
+    ONE_RANK_RIGS,
     Case,
     check_choice,
     parse_dtype,
@@ -110,7 +111,7 @@ def _check_hardware(study: Study, gpus: int, *, elsewhere: bool) -> None:
         return
     most = max(case.ranks for case in cases)
     flags.check_rig(method.rig, [case for case in cases if case.ranks > 1], gpus or elsewhere)
-    if method.rig in ("paced", "scaled") and elsewhere:
+    if method.rig in ONE_RANK_RIGS and elsewhere:
         raise ValueError(f"--rig {method.rig} is one process, so leave --start-with out")
     if method.backend == "hopper" and any(case.dtype == "float32" for case in cases):
         raise ValueError("--backend hopper does not take --dtype fp32")

@@ -103,6 +103,7 @@ def _trials(group: Group) -> Iterator[_Trial]:
         for collective, schedules in SCHEDULES.items():
             for form in _FORMS[collective]:
                 yield from (_Trial(group, form, schedule, wholes) for schedule in schedules)
+                yield _Trial(group, form, "auto", wholes)  # the only way to the low-latency kernel
 
 
 def _wind_counters(group: Group, calls_left: int) -> None:

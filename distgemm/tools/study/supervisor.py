@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ... import files
 from ...launch.children import start_child
-from ..bench.case import Case
+from ..bench.case import ONE_RANK_RIGS, Case
 from . import folder as folders
 from . import journal
 from .folder import LOG
@@ -104,7 +104,7 @@ class Supervisor:
         if self.launcher is not None:
             words = [word.replace("{ranks}", str(ranks)) for word in self.launcher]
             return [*words, sys.executable, *worker]
-        if ranks == 1 or self.study.method.rig in ("paced", "scaled"):
+        if ranks == 1 or self.study.method.rig in ONE_RANK_RIGS:
             return [sys.executable, *worker]
         return [sys.executable, "-m", "distgemm", "run", "--ranks", str(ranks), *worker]
 

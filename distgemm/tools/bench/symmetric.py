@@ -1,0 +1,64 @@
+"""torch's symmetric-memory operations, as further baselines between real GPUs."""
+
+import os
+from typing import Any
+
+import torch
+import torch.distributed._symmetric_memory as symmetric
+
+from ...errors import DistGemmError
+from ...runtime.group import Group
+from .case import Case
+from .data import Data
+from .rotation import rotated, rotating
+from .timing import Contender
+
+
+def suit(case: Case, group: Group) -> bool:
+    """They take even shards of rows in bf16, and have no epilogue."""
+    plain = case.is_plain and (case.dtype, case.alpha, case.beta) == ("bfloat16", 1, 0)
+    even = case.collective == "all-reduce" or (case.rows % case.ranks == 0 and not case.columns)
+    return plain and even and group.runtime.transport.name == "peer memory"
+
+
+def contenders(data: Data, group: Group) -> dict[str, Contender]:
+    """All ranks call. Where torch refuses on any rank, there are none, and a note says why."""
+    if group._shares_gpus:
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
+        os.environ["TORCH_SYMM_MEM_DISABLE_MULTICAST"] = "1"
+    found, problem = {}, None
+    try:
+        operands = rotated(data.a, data.b)
+        found = {name: rotating(call, operands) for name, call in _calls(data, group).items()}
+        for contender in found.values():
+            contender(0)
+    except RuntimeError as error:
+        problem = str(error).partition("\n")[0][:120]
+    group.synchronize()
+    try:
+        group.runtime.agreement.confirm(problem)
+    except DistGemmError as error:
+        data.notes.append(f"torch's symmetric memory does not run here ({error})")
+        return {}
+    return found
+
+
+def _calls(data: Data, group: Group) -> dict[str, Any]:
+    name, ops = group.mesh.get_group().group_name, torch.ops.symm_mem
+    whole = data.problem.whole
+    if data.case.collective == "all-reduce":
+        shared = symmetric.empty(whole.rows, whole.columns, dtype=data.dtype, device=data.device)
+        symmetric.rendezvous(shared, name)
+        one, two = ops.one_shot_all_reduce, ops.two_shot_all_reduce_
+        return {
+            "torch one-shot": lambda a, b: one(torch.mm(a, b, out=shared), "sum", name),
+            "torch two-shot": lambda a, b: two(torch.mm(a, b, out=shared), "sum", name),
+        }
+    symmetric.get_symm_mem_workspace(name, 2 * whole.area * data.dtype.itemsize)
+
+    def async_tp(a: torch.Tensor, b: torch.Tensor) -> Any:
+        if data.case.collective == "scatter":
+            return ops.fused_matmul_reduce_scatter(a, b, "sum", 0, name)
+        return ops.fused_all_gather_matmul(group.shard(a), [b], 0, name)[1][0]
+
+    return {"torch async-TP": async_tp}
