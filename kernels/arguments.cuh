@@ -175,7 +175,7 @@ struct ExchangeArguments {
     int rank, ranks, rows, row_vectors, row_pieces;
     u32 part_bytes, second_trip, half_bytes;
     int batches, batch_pieces, teams, team_blocks, team_warps;
-    int has_gpu_to_itself;
+    int has_gpu_to_itself, follows_own_gemm;
     u32 plan;
     float eps;
 };

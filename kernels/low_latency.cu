@@ -21,6 +21,13 @@ constexpr Mode kMode = Mode(DG_MODE);
 constexpr Type kWire = DG_WIRE;
 constexpr int kCount = 16 / size_of(kWire);
 constexpr int kQuickPolls = 64;
+constexpr bool kNorms = DG_NORMS;
+// The usual case has a short path, because each block runs its code once, from a cold cache: all
+// matrices are whole, aligned vectors of the type that is sent, and there is only `c` to add.
+constexpr bool kPlain = DG_PLAIN;
+
+using Values = float[kCount];
+using Sent = Vector<kWire, kCount>;
 
 struct Shared {
     u32 round;
@@ -28,25 +35,38 @@ struct Shared {
     TeamSums squares;
 };
 
+// Barriers of the whole block. The first two are __syncthreads' and TeamSums'.
+enum Event : int { kRoundKnown = 2, kAllSent };
+
+template <Event event>
+DG_INLINE void arrive_at() {
+    __syncwarp();
+    asm volatile("bar.arrive %0, %1;" ::"n"(int(event)), "r"(blockDim.x) : "memory");
+}
+
+template <Event event>
+DG_INLINE void wait_at() {
+    __syncwarp();
+    asm volatile("bar.sync %0, %1;" ::"n"(int(event)), "r"(blockDim.x) : "memory");
+}
+
 // Announces the round as a large one does, but only results wait for the peers' announcements.
 DG_INLINE void keep_in_step(const ExchangeArguments& arguments, Shared& shared, bool poisoned) {
     Control* control = arguments.control;
-    const u32 round = shared.round;
+    const u32 round = shared.round, plan = arguments.plan;
     const int peer = lane();
     const bool is_peer = peer < arguments.ranks && peer != arguments.rank;
-    bool in_step = !poisoned;
+    u32 was_busy = 0;
     if (blockIdx.x == 0) {
-        if (is_peer) post(arguments.announcements[peer] + round % 2, announcement(arguments.plan, round));
-        if (peer == arguments.rank) {
-            post(&control->plan, arguments.plan);
-            if (atomicExch(&control->busy, 1)) give_up(control, kRoundsOverlap, peer), in_step = false;
-        }
+        if (is_peer) post(arguments.announcements[peer] + round % 2, announcement(plan, round));
+        if (peer == 0) post(&control->plan, plan), was_busy = atomicExch(&control->busy, 1);
     }
-    if (is_peer) in_step &= hear(control, peer, arguments.plan, round);
-    in_step = __all_sync(kWholeWarp, in_step);
-    shared.verdict = in_step ? kInStep : kFailed;
+    const bool heard = !is_peer || hear(control, peer, plan, round);
+    if (was_busy) give_up(control, kRoundsOverlap, arguments.rank);
+    shared.verdict = __all_sync(kWholeWarp, heard && !poisoned && !was_busy) ? kInStep : kFailed;
     // Every peer's kernel has started. But where ranks share a GPU, its other blocks may need SMs.
     if (arguments.has_gpu_to_itself) admit_next_kernel();
+    wait_at<kAllSent>();
     if (peer == 0 && atomicInc(&control->blocks_done, gridDim.x - 1) == gridDim.x - 1)
         control->round = round, control->busy = 0;
 }
@@ -62,6 +82,7 @@ struct Worker {
     const ExchangeArguments& arguments;
     Shared& shared;
     const int team, team_warp;
+    const Place first = place_of(team, team_warp);
     u32 half = 0;  // where this round's half of an inbox starts
     u32 largest = 0;
 
@@ -69,7 +90,8 @@ struct Worker {
     DG_INLINE Place place_of(int batch, int index) const {
         const int piece = batch * arguments.batch_pieces + index;
         Place place{piece / arguments.row_pieces, piece % arguments.row_pieces * 32 + lane()};
-        place.exists = place.row < arguments.rows && place.vector < arguments.row_vectors;
+        place.exists = index < arguments.batch_pieces && place.row < arguments.rows &&
+                       place.vector < arguments.row_vectors;
         int owned = piece;
         if constexpr (kMode == kOneShot) {
             place.owner = arguments.rank;
@@ -85,13 +107,16 @@ struct Worker {
 
     template <class Body, class Then>
     DG_INLINE void for_each_place(Body body, Then after_batch) const {
+        Place place = first;
 #pragma unroll 1
-        for (int batch = team; batch < arguments.batches; batch += arguments.teams) {
-#pragma unroll 1
-            for (int index = team_warp; index < arguments.batch_pieces;
-                 index += arguments.team_warps)
-                if (const Place place = place_of(batch, index); place.exists) body(place);
-            after_batch(batch);
+        for (int batch = team, index = team_warp; batch < arguments.batches;) {
+            if (place.exists) body(place);
+            if ((index += arguments.team_warps) >= arguments.batch_pieces) {
+                after_batch(batch);
+                batch += arguments.teams, index = team_warp;
+                if (batch >= arguments.batches) break;
+            }
+            place = place_of(batch, index);
         }
     }
 
@@ -149,29 +174,29 @@ struct Worker {
     }
 
     // In rank order, in fp32.
-    DG_INLINE void add_parts(const Place& place, float (&totals)[kCount]) const {
+    DG_INLINE void add_parts(const Place& place, Values& totals) const {
         constexpr int kInFlight = DG_IN_FLIGHT;
 #pragma unroll
         for (float& total : totals) total = -0.0f;
 #pragma unroll 1
-        for (int first = 0; first < arguments.ranks; first += kInFlight) {
+        for (int start = 0; start < arguments.ranks; start += kInFlight) {
             Parcel parts[kInFlight];
-            const int count = arguments.ranks - first, own = arguments.rank - first;
+            const int count = arguments.ranks - start, own = arguments.rank - start;
             const bool complete = await([&] {
                 int missing = -1;
 #pragma unroll
                 for (int i = 0; i < kInFlight; ++i)
                     if (i < count)
-                        parts[i] = peek_parcel(i == own ? source(place) : inbox(first + i, place.offset));
+                        parts[i] = peek_parcel(i == own ? source(place) : inbox(start + i, place.offset));
 #pragma unroll
                 for (int i = 0; i < kInFlight; ++i)
-                    if (i < count && i != own && !parts[i].has_come()) missing = first + i;
+                    if (i < count && i != own && !parts[i].has_come()) missing = start + i;
                 return missing;
             });
 #pragma unroll
             for (int i = 0; i < kInFlight; ++i) {
                 if (i >= count) break;
-                if (i != own) vacate(inbox(first + i, place.offset));
+                if (i != own) vacate(inbox(start + i, place.offset));
                 const auto terms = parts[i].values<kWire>();
 #pragma unroll
                 for (int j = 0; j < kCount; ++j) totals[j] += terms.get(j);
@@ -182,8 +207,22 @@ struct Worker {
         }
     }
 
-    DG_INLINE void prefetch(const Matrix& term, int row, const Place& place) const {
-        if (term.data) asm volatile("prefetch.global.L1 [%0];" ::"l"(term.at(row, place.vector * kCount)));
+    DG_INLINE void load(Values& values, const Matrix& matrix, int row, const Place& place) const {
+        if constexpr (kPlain) {
+            const auto vector = *vector_at(matrix, row, place);
+#pragma unroll
+            for (int i = 0; i < kCount; ++i) values[i] = vector.get(i);
+        } else {
+            load_row(values, matrix, row, place.vector * kCount, valid(place));
+        }
+    }
+
+    DG_INLINE Sent* vector_at(const Matrix& matrix, int row, const Place& place) const {
+        return reinterpret_cast<Sent*>(matrix.data + row * matrix.row_stride) + place.vector;
+    }
+
+    DG_INLINE int valid(const Place& place) const {
+        return arguments.result.columns - place.vector * kCount;
     }
 
     DG_INLINE void send_own(const Place& place, Parcel parcel) const {
@@ -200,7 +239,7 @@ struct Worker {
     DG_INLINE void broadcast_total(const Place& place) const {
         float totals[kCount];
         add_parts(place, totals);
-        const Parcel total = Parcel::of(Vector<kWire, kCount>::rounded(totals)).unlike_marker();
+        const Parcel total = Parcel::of(Sent::rounded(totals)).unlike_marker();
         send_to_peers(arguments.second_trip + place.offset, total);
         send(arguments.rank, arguments.second_trip + place.offset, total);
     }
@@ -208,68 +247,86 @@ struct Worker {
     DG_INLINE void keep_gathered(const Place& place) const {
         Parcel parcel = owns(place) ? peek_parcel(source(place)) : receive(place.owner, place.offset);
         if (!is_in_step()) parcel = {kVacant, kVacant};
-        const Matrix& result = arguments.result;
-        reinterpret_cast<Parcel*>(result.data + place.row * result.row_stride)[place.vector] = parcel;
+        *vector_at(arguments.result, place.row, place) = parcel.values<kWire>();
     }
 
     // Leaves the rounded results in `totals`.
-    DG_INLINE void write_result(const Place& place, float (&totals)[kCount]) {
+    DG_INLINE void write_result(const Place& place, Values& totals) {
+        const Epilogue& epilogue = arguments.epilogue;
+        const int row = own_row(place, kScatter);
+        Sent c;
+        if (kPlain && epilogue.c.data) c = *vector_at(epilogue.c, row, place);  // during the wait
         if constexpr (kMode == kTwoShot) {
-            const auto total = receive(place.owner, arguments.second_trip + place.offset).values<kWire>();
+            const Parcel total = receive(place.owner, arguments.second_trip + place.offset);
 #pragma unroll
-            for (int i = 0; i < kCount; ++i) totals[i] = total.get(i);
+            for (int i = 0; i < kCount; ++i) totals[i] = total.values<kWire>().get(i);
         } else {
             add_parts(place, totals);
         }
-        const Matrix& result = arguments.result;
-        const int column = place.vector * kCount, valid = result.columns - column;
-        write_totals(totals, arguments.epilogue, result, own_row(place, kScatter), column, valid, largest);
-        if (!arguments.weight.data) return;
-        with_type(result.type, [&](auto tag) {
-            const auto rounded = Vector<tag.value, kCount>::rounded(totals);
+        auto keep = [&](auto rounded) {
 #pragma unroll
-            for (int i = 0; i < kCount; ++i) totals[i] = i < valid ? rounded.get(i) : 0;
-        });
+            for (int i = 0; i < kCount; ++i)
+                totals[i] = kPlain || i < valid(place) ? rounded.get(i) : 0;
+        };
+        if constexpr (kPlain) {
+#pragma unroll
+            for (int i = 0; i < kCount; ++i)
+                if (epilogue.c.data) totals[i] += epilogue.beta * c.get(i);
+            keep(*vector_at(arguments.result, row, place) = Sent::rounded(totals));
+        } else {
+            write_totals(totals, epilogue, arguments.result, row, place.vector * kCount,
+                         valid(place), largest);
+            with_type(arguments.result.type,
+                      [&](auto tag) { keep(Vector<tag.value, kCount>::rounded(totals)); });
+        }
     }
 
-    DG_INLINE void write_normed(const Place& place, float (&values)[kCount], float scale) {
-        const int column = place.vector * kCount, valid = arguments.result.columns - column;
-        float weights[kCount];
-        load_row(weights, arguments.weight, 0, column, valid);
+    // `values` are this lane's last results, and `squares` the sum of the squares of all its own.
+    DG_INLINE void normalise(int row, Values& values, float squares, int turn) {
+        const int warps = arguments.team_warps, blocks = arguments.team_blocks;
+        const float total = shared.squares.sum(squares, turn, blocks, blockDim.x / 32 - 1, team_warp);
+        const float scale = rsqrtf(total / arguments.result.columns + arguments.eps);
+        Place place{row, team_warp * 32 + lane()};
+#pragma unroll 1
+        for (; place.vector < arguments.row_vectors; place.vector += 32 * warps) {
+            Values own, weights;
+            load(weights, arguments.weight, 0, place);
+            if (place.vector + 32 * warps < arguments.row_vectors) {
+                load(own, arguments.result, row, place);
+            } else {
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) values[i] = values[i] * scale * weights[i];
-        store_row(values, arguments.normed, place.row, column, valid, largest, false);
+                for (int i = 0; i < kCount; ++i) own[i] = values[i];
+            }
+#pragma unroll
+            for (int i = 0; i < kCount; ++i) own[i] = own[i] * scale * weights[i];
+            if constexpr (kPlain)
+                *vector_at(arguments.normed, row, place) = Sent::rounded(own);
+            else
+                store_row(own, arguments.normed, row, place.vector * kCount, valid(place), largest,
+                          false);
+        }
     }
 
     DG_INLINE void write_results() {
-        float values[kCount], squares = 0;
+        Values values;
+        float squares = 0;
         int turn = 0;
         for_each_place(
             [&](const Place& place) {
                 if (kMode == kScatter && !owns(place)) return;
+                if constexpr (kNorms)
+                    asm volatile("prefetch.global.L1 [%0];" ::"l"(
+                        arguments.weight.at(0, place.vector * kCount)));
                 write_result(place, values);
 #pragma unroll
                 for (const float value : values) squares += value * value;
             },
             [&](int row) {
-                if (kMode == kScatter || !arguments.weight.data) return;
                 __syncwarp();
-                const int warps = arguments.team_warps, blocks = arguments.team_blocks;
-                const float total = shared.squares.sum(squares, turn++, blocks, warps / blocks, team_warp);
-                const float scale = rsqrtf(total / arguments.result.columns + arguments.eps);
+                if constexpr (kNorms) normalise(row, values, squares, turn++);
                 squares = 0;
-#pragma unroll 1
-                for (int index = team_warp; index < arguments.row_pieces; index += warps) {
-                    const Place place = place_of(row, index);
-                    const int column = place.vector * kCount;
-                    if (!place.exists) break;
-                    if (arguments.row_pieces > warps)  // otherwise they are still in registers
-                        load_row(values, arguments.result, row, column, arguments.result.columns - column);
-                    write_normed(place, values, scale);
-                }
             });
-        __syncwarp();
-        if (arguments.epilogue.amax) report_amax(arguments.epilogue.amax, largest);
+        if (!kPlain && arguments.epilogue.amax) report_amax(arguments.epilogue.amax, largest);
     }
 };
 
@@ -277,27 +334,26 @@ extern "C" __global__ void __launch_bounds__(DG_THREADS, 1)
     distgemm_exchange(const __grid_constant__ ExchangeArguments arguments) {
     __shared__ Shared shared;
     const int warp = uniform(threadIdx.x / 32), warps = blockDim.x / 32 - 1;
-    const int blocks = arguments.team_blocks;
-    Worker worker{arguments, shared, int(blockIdx.x) / blocks, int(blockIdx.x) % blocks * warps + warp};
-    const Place first = worker.place_of(worker.team, worker.team_warp);
-    const bool starts = warp < warps && worker.team_warp < arguments.batch_pieces && first.exists;
+    const int blocks = kNorms ? arguments.team_blocks : 1, block = blockIdx.x;
+    Worker worker{arguments, shared, block / blocks, block % blocks * warps + warp};
     shared.squares.init(blocks);
-    follow_previous_kernel(true);
 
-    // The first vector is fetched while the round's number is.
+    // Our own GEMM admits this kernel only once all before it have ended. So behind it, the ranks
+    // can hear each other while they multiply.
+    if (!arguments.follows_own_gemm) follow_previous_kernel(true);
     Parcel parcel;
-    bool poisoned = false;
     if (warp == warps) {
-        poisoned = peek(&arguments.control->poisoned);
+        const bool poisoned = peek(&arguments.control->poisoned);
         shared.round = peek(&arguments.control->round) + 1, shared.verdict = kPending;
-    } else if (starts && worker.sends(first)) {
-        parcel = peek_parcel(worker.source(first));
+        arrive_at<kRoundKnown>();
+        return keep_in_step(arguments, shared, poisoned);
     }
-    __syncthreads();
-    if (warp == warps) return keep_in_step(arguments, shared, poisoned);
+    follow_previous_kernel(true);
+    if (worker.sends(worker.first)) parcel = peek_parcel(worker.source(worker.first));
+    wait_at<kRoundKnown>();
 
     auto nothing = [](int) {};
-    bool fetched = starts;
+    bool fetched = worker.first.exists;
     worker.half = shared.round % 2 * arguments.half_bytes;
     worker.for_each_place(
         [&](const Place& place) {
@@ -306,11 +362,7 @@ extern "C" __global__ void __launch_bounds__(DG_THREADS, 1)
             fetched = false;
         },
         nothing);
-    if (starts && kMode != kGather && (kMode != kScatter || worker.owns(first))) {
-        worker.prefetch(arguments.epilogue.c, worker.own_row(first, kScatter), first);
-        worker.prefetch(arguments.epilogue.bias[0], 0, first);
-        worker.prefetch(arguments.weight, 0, first);
-    }
+    arrive_at<kAllSent>();
     if constexpr (kMode == kTwoShot)
         worker.for_each_place(
             [&](const Place& place) {

@@ -90,7 +90,15 @@ class MappedTransport(DeviceTransport):
     def install(self, control: arguments.Control) -> None:
         start, words = self.window.start, self.inbox_bytes // 4
         check(cu.cuMemsetD32Async(start, _VACANT, words, self.gpu.stream()))
+        with torch.inference_mode(
+            False
+        ):  # for the matrix that the low-latency kernel sends or gathers
+            self.scratch = torch.empty(self.inbox_bytes // 2, dtype=torch.uint8, device=self.device)
         super().install(control)
+
+    def _free(self) -> None:
+        self.scratch = torch.empty(0)
+        super()._free()
 
     def describe_inboxes(self, fields: arguments.ExchangeArguments) -> None:
         fields.control, fields.inbox = self.window.base, self.window.start

@@ -164,7 +164,8 @@ class ExchangeArguments(ctypes.Structure):
         ("first_rows", c_int * (MOST_RANKS + 1)),
         *_all(c_int, "rank ranks rows row_vectors row_pieces"),
         *_all(c_uint32, "part_bytes second_trip half_bytes"),
-        *_all(c_int, "batches batch_pieces teams team_blocks team_warps has_gpu_to_itself"),
+        *_all(c_int, "batches batch_pieces teams team_blocks team_warps"),
+        *_all(c_int, "has_gpu_to_itself follows_own_gemm"),
         ("plan", c_uint32),
         ("eps", c_float),
     ]

@@ -1,6 +1,7 @@
 """Loads the kernels that begin and finish a round on a GPU, or are all of it."""
 
 import functools
+import itertools
 from typing import NamedTuple
 
 from ..schedules.inbox import MODES, Mode
@@ -40,19 +41,43 @@ def load(device: Device, sent_type: str) -> RoundKernels:
     )
 
 
-def exchange_recipe(
-    sent_type: str, mode: Mode, ranks: int, capability: tuple[int, int] = (9, 0)
-) -> Recipe:
-    macros = {
-        "THREADS": 32 * (EXCHANGE_WARPS + 1),
-        "WIRE": f"Type({TYPES.index(sent_type)})",
-        "MODE": MODES.index(mode),
-        "IN_FLIGHT": 2 if ranks <= 2 or mode == "gather" else 4 if ranks <= 4 else 8,
+class Exchange(NamedTuple):
+    """One build of kernels/low_latency.cu."""
+
+    sent_type: str
+    mode: Mode
+    in_flight: int = 2  # ranks whose vectors a sum polls at once
+    norms: bool = False
+    plain: bool = True
+
+    @classmethod
+    def of(cls, sent_type: str, mode: Mode, ranks: int, *, norms: bool, plain: bool) -> "Exchange":
+        if mode == "gather":
+            return cls(sent_type, mode)
+        return cls(sent_type, mode, 2 if ranks <= 2 else 4 if ranks <= 4 else 8, norms, plain)
+
+    def recipe(self, capability: tuple[int, int] = (9, 0)) -> Recipe:
+        macros = {
+            "THREADS": 32 * (EXCHANGE_WARPS + 1),
+            "WIRE": f"Type({TYPES.index(self.sent_type)})",
+            "MODE": MODES.index(self.mode),
+            "IN_FLIGHT": self.in_flight,
+            "NORMS": int(self.norms),
+            "PLAIN": int(self.plain),
+        }
+        return Recipe("low_latency.cu", tuple(macros.items()), "sm_{}{}".format(*capability))
+
+
+def exchanges(sent_type: str, *, gathers: bool) -> set[Exchange]:
+    """Every build that a gather, or a reduction, may need."""
+    modes = [mode for mode in MODES if (mode == "gather") == gathers]
+    return {
+        Exchange.of(sent_type, mode, ranks, norms=norms and mode != "scatter", plain=plain)
+        for mode, ranks, norms, plain in itertools.product(modes, (2, 4, 8), *[(False, True)] * 2)
     }
-    return Recipe("low_latency.cu", tuple(macros.items()), "sm_{}{}".format(*capability))
 
 
 @functools.cache
-def load_exchange(device: Device, sent_type: str, mode: Mode, ranks: int) -> Kernel:
-    module = load_module(cached_cubin(exchange_recipe(sent_type, mode, ranks, device.capability)))
+def load_exchange(device: Device, exchange: Exchange) -> Kernel:
+    module = load_module(cached_cubin(exchange.recipe(device.capability)))
     return Kernel(module, "distgemm_exchange", 32 * (EXCHANGE_WARPS + 1))

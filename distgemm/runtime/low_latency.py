@@ -5,16 +5,17 @@ import itertools
 import torch
 
 from ..comm.mapped import MappedTransport
-from ..cuda import arguments, round_kernels
-from ..cuda.launch import Launch
-from ..schedules.inbox import Layout, Mode, layout_of
+from ..cuda import arguments, round_kernels, sm_limit
+from ..cuda.launch import Launch, tma_can_store
+from ..cuda.round_kernels import Exchange
+from ..schedules.inbox import Mode, layout_of
 from ..spec.dtypes import DTYPES
-from ..spec.frame import Frame, Slots, misalignment
+from ..spec.frame import Frame, Slots
 from ..spec.matrices import Matrices
 from .executors import Binding
 
-_FEWEST_WARPS, _LARGEST_TEAM = 4, 32
-_TEAM_BLOCKS = (8, 4, 2)
+_FEWEST_WARPS, _LARGEST_TEAM = 4, 32  # in a block, and in a team of blocks
+_LARGEST_CLUSTER = 8
 
 
 def bind(binding: Binding, mode: Mode, matrices: Matrices) -> None:
@@ -23,16 +24,20 @@ def bind(binding: Binding, mode: Mode, matrices: Matrices) -> None:
     whole, dtype = task.problem.whole, DTYPES[task.sent_type]
     layout = layout_of(task.problem, mode, task.element_size)
     launch = Launch(fields := arguments.ExchangeArguments())
+    pitch = 16 * layout.row_vectors // dtype.itemsize
+    scratch = transport.scratch.view(dtype).as_strided((whole.rows, whole.columns), (pitch, 1))
+    frame.add(lambda _: transport.take_turn(launch))
     if matrices.shard is not None:
-        source, result = matrices.shard, _padded(frame, whole.rows, whole.columns, dtype)
+        source, result = _in_vectors(frame, matrices.shard), scratch
     elif matrices.bs or matrices.a.dtype != dtype:
-        source, (result,) = _padded(frame, whole.rows, whole.columns, dtype), matrices.outputs
+        source, (result,) = scratch, matrices.outputs
         multiply(
             frame, Matrices(matrices.a, matrices.bs, [source], matrices.epilogue.of_partials())
         )
+        fields.follows_own_gemm = isinstance(frame.steps[-1], Launch)
     else:
-        source, (result,) = matrices.a, matrices.outputs
-    launch.place(fields.source, _in_vectors(frame, source))
+        source, (result,) = _in_vectors(frame, matrices.a), matrices.outputs
+    launch.place(fields.source, source)
     launch.place(fields.result, result)
     if matrices.shard is None:
         launch.place_epilogue(matrices.epilogue)
@@ -45,10 +50,11 @@ def bind(binding: Binding, mode: Mode, matrices: Matrices) -> None:
     fields.first_rows[1 : transport.size + 1] = [*itertools.accumulate(task.problem.sizes)]
     fields.row_vectors, fields.row_pieces, fields.part_bytes, fields.second_trip = layout[:4]
     transport.describe_inboxes(fields)
-    _configure(launch, binding, mode, layout, whole_rows=norm is not None)
+    plain = _is_plain(matrices, dtype)
+    build = Exchange.of(task.sent_type, mode, transport.size, norms=norm is not None, plain=plain)
+    _configure(launch, binding, build)
 
     def exchange(slots: Slots) -> None:
-        transport.take_turn(launch)
         fields.plan = transport.agreement.call
         launch(slots)
 
@@ -59,51 +65,40 @@ def bind(binding: Binding, mode: Mode, matrices: Matrices) -> None:
             frame.copy(matrices.gathered, result)
 
 
-def _padded(frame: Frame, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
-    grain = 16 // dtype.itemsize
-    if columns % grain == 0:
-        return frame.empty((rows, columns), dtype)
-    return frame.empty((rows, -(-columns // grain) * grain), dtype)[:, :columns]
+def _is_plain(matrices: Matrices, dtype: torch.dtype) -> bool:
+    """As kernels/low_latency.cu means it."""
+    epilogue, norm = matrices.epilogue, matrices.norm
+    terms = [*matrices.outputs, *([] if epilogue.c is None else [epilogue.c])]
+    terms += [norm.weight[None], norm.output] if norm else []
+    in_vectors = all(term.dtype == dtype and tma_can_store(term) for term in terms)
+    return in_vectors and epilogue._replace(c=None).is_identity
 
 
 def _in_vectors(frame: Frame, matrix: torch.Tensor) -> torch.Tensor:
-    """The kernel loads whole, aligned 16 bytes, which may reach into a row's padding."""
-    (rows, columns), (pitch, step) = matrix.shape, matrix.stride()
-    end = (matrix.storage_offset() + rows * pitch) * matrix.itemsize
-    has_room = columns * matrix.itemsize % 16 == 0 or (
-        pitch > columns and end <= matrix.untyped_storage().nbytes()
-    )
-    if step == 1 and has_room and (misalignment(matrix) | pitch * matrix.itemsize) % 16 == 0:
-        return matrix
-    frame.copy(padded := _padded(frame, rows, columns, matrix.dtype), matrix)
-    return padded
+    """The kernel loads whole, aligned 16 bytes."""
+    return matrix if tma_can_store(matrix) else frame.aligned_copy_of(matrix)
 
 
-def _configure(
-    launch: Launch, binding: Binding, mode: Mode, layout: Layout, *, whole_rows: bool
-) -> None:
+def _configure(launch: Launch, binding: Binding, build: Exchange) -> None:
     """Spreads the pieces over the SMs that all ranks have, so that all cut the work alike."""
     fields, gpu, sms = launch.argument, binding.transport.gpu, binding.sms
     assert gpu is not None
-    pieces, blocks = fields.rows * layout.row_pieces, 1
-    if whole_rows:
-        # Some SMs lie where no whole cluster fits.
-        fitting = (n for n in _TEAM_BLOCKS if n * fields.rows <= sms * 7 // 8)
-        wanted = min(next(fitting, 1), max(1, layout.row_pieces // _FEWEST_WARPS))
-        blocks = 1 << wanted.bit_length() - 1 if binding.has_clusters else 1
-        warps = _share(layout.row_pieces, blocks, _LARGEST_TEAM // blocks)
-        fields.batch_pieces, fields.batches = layout.row_pieces, fields.rows
+    pieces, blocks = fields.rows * fields.row_pieces, 1
+    if build.norms:
+        most = min(_LARGEST_CLUSTER, sms // fields.rows, fields.row_pieces // _FEWEST_WARPS)
+        blocks = 1 << max(1, most * binding.has_clusters).bit_length() - 1
+        warps = _share(fields.row_pieces, blocks, _LARGEST_TEAM // blocks)
+        fields.batch_pieces, fields.batches = fields.row_pieces, fields.rows
     else:
         warps = max(_FEWEST_WARPS, _share(pieces, sms, _LARGEST_TEAM))
         fields.batch_pieces, fields.batches = warps, -(-pieces // warps)
     fields.team_blocks, fields.team_warps = blocks, blocks * warps
     fields.teams = min(fields.batches, sms // blocks)
-    fields.has_gpu_to_itself = alone = binding.transport.sms == gpu.sms
-    kernel = round_kernels.load_exchange(gpu, binding.task.sent_type, mode, fields.ranks)
+    fields.has_gpu_to_itself = binding.transport.sms == gpu.sms
     launch.configure(
-        kernel,
+        round_kernels.load_exchange(gpu, build),
         fields.teams * blocks,
-        overlaps_launch=alone and gpu.is_hopper,
+        overlaps_launch=gpu.is_hopper and sm_limit.limit is None,
         threads=32 * (warps + 1),
         cluster=blocks,
     )

@@ -89,6 +89,13 @@ class Frame:
         self.copy(target := self.empty(tensor.shape, tensor.dtype), tensor)
         return target
 
+    def aligned_copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Its rows are contiguous, and padded to whole 16 bytes."""
+        (*leading, columns), grain = tensor.shape, 16 // tensor.itemsize
+        target = self.empty((*leading, -(-columns // grain) * grain), tensor.dtype)[..., :columns]
+        self.copy(target, tensor)
+        return target
+
     def contiguous(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.is_contiguous() else self.copy_of(tensor)
 

@@ -83,3 +83,13 @@ def test_small_kernels_compile_for_any_gpu(sent_type, capability):
 def test_the_quantizing_kernel_compiles():
     assert not complaints(quantize.recipe("bfloat16", "float8_e4m3fn", False))
     assert not complaints(quantize.recipe("float16", "float8_e5m2", True, (8, 9)))
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+def test_the_low_latency_kernel_compiles(gathers):
+    for exchange in round_kernels.exchanges("bfloat16", gathers=gathers):
+        assert not complaints(exchange.recipe()), exchange
+    for sent_type, capability in zip(TYPES, [(7, 5), (8, 0), (10, 0)], strict=True):
+        mode = "gather" if gathers else "two-shot"
+        exchange = round_kernels.Exchange.of(sent_type, mode, 8, norms=True, plain=False)
+        assert not complaints(exchange.recipe(capability)), exchange

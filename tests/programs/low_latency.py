@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import runpy
 import time
 from unittest import mock
 
@@ -24,6 +25,7 @@ from tests.exact import (
     sharded_along_k,
 )
 from tests.programs.operations import main
+from tests.ranks import ROOT
 
 DTYPES = torch.bfloat16, torch.float16, torch.float32
 MARKER = 0xFFA5_7FB3 - (1 << 32)
@@ -174,6 +176,28 @@ def any_bit_pattern(group, numbers):
     assert gathered[-1].isnan().all()
 
 
+def the_example_decodes_as_transformers_does(group, numbers):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    on_gpu = group.device.type == "cuda"
+    hidden, width = (3072, 8192) if on_gpu else (48, 72)
+    torch.manual_seed(0)
+    heads = {"num_attention_heads": 24, "num_key_value_heads": 6, "head_dim": 128 if on_gpu else 8}
+    config = LlamaConfig(
+        vocab_size=512, hidden_size=hidden, intermediate_size=width, num_hidden_layers=2, **heads
+    )
+    with group.device:
+        model = LlamaForCausalLM(config).to(torch.bfloat16 if on_gpu else torch.float32)
+    decode = runpy.run_path(ROOT / "examples" / "decode.py")["decode"]
+    tokens, _ = decode(model, group, [5, 77, 300], 20)
+    assert tokens[:3] == [5, 77, 300]
+    logits = model(torch.tensor([tokens], device=group.device)).logits[0, 2:-1].float()
+    chosen = logits[range(20), tokens[3:]]
+    assert (
+        logits.amax(1) - chosen
+    ).max() <= 0.1 * logits.std() * on_gpu  # rounding may break a tie
+
+
 def rounds(group, numbers, count, calls=250):
     """Replays graphs of small calls, between which are large ones and a rank that is late."""
     n, versions, dice = 1024, 3, random.Random(0)
@@ -219,6 +243,7 @@ ON_ANY_DEVICE = [
     the_norm_has_gradients_and_compiles,
     mistakes_with_the_norm,
     any_bit_pattern,
+    the_example_decodes_as_transformers_does,
 ]
 ON_GPUS = [any_shape, many_rounds]
 

@@ -148,7 +148,9 @@ def test_slow_links(within, odd_one, expected):
 def test_the_kernel_lines_to_remove_are_there(name):
     with mock.patch.dict(jit._files()):
         remove_from_kernels(*KERNEL_LINES[name])
-        assert jit.compile_recipe(round_kernels.recipe("bfloat16"))[0]
+        exchange = round_kernels.Exchange("bfloat16", "one-shot")
+        for recipe in (round_kernels.recipe("bfloat16"), exchange.recipe()):
+            assert jit.compile_recipe(recipe)[0]
 
 
 @pytest.mark.gpu
@@ -158,7 +160,7 @@ def test_the_soak_on_eight_ranks(tmp_path):
     job = run_python(["-m", "distgemm", "doctor", *flags], gpus=True, timeout=400)
     print(job.stdout)
     assert job.returncode == 0, job.stderr
-    assert "100,000 operations of 45 kinds, eager and replayed, were exact" in job.stdout
+    assert "100,000 operations of 63 kinds, eager and replayed, were exact" in job.stdout
 
 
 @pytest.mark.parametrize(

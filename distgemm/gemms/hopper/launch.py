@@ -33,14 +33,6 @@ def load_kernel(device: Device, config: KernelConfig) -> tuple[Kernel, int]:
     return kernel, kernel.resident_clusters(size) if size > 1 else device.sms
 
 
-def _packed(frame: Frame, tensor: torch.Tensor) -> torch.Tensor:
-    """A copy whose rows are contiguous and aligned, for an operand that TMA cannot address."""
-    (*leading, columns), grain = tensor.shape, 16 // tensor.itemsize
-    packed = frame.empty((*leading, -(-columns // grain) * grain), tensor.dtype)[..., :columns]
-    frame.copy(packed, tensor)
-    return packed
-
-
 def _grouping(bs: Tensors, encoding: Encoding) -> Grouping | None:
     return None if encoding.offsets is None else "rows" if bs[0].dim() == 3 else "depth"
 
@@ -68,7 +60,7 @@ def addressable(frame: Frame, matrices: Matrices) -> Matrices:
     def loadable(matrix: torch.Tensor, by_rows: bool) -> torch.Tensor:
         if tma_can_load(matrix if by_rows else matrix.mT):
             return matrix
-        return _packed(frame, matrix) if by_rows else _packed(frame, matrix.mT).mT
+        return frame.aligned_copy_of(matrix) if by_rows else frame.aligned_copy_of(matrix.mT).mT
 
     a_k_major, b_k_major = _layout(a, bs, encoding)
     bs = bs if encoding.compressed else [loadable(b, not b_k_major) for b in bs]

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from ...cuda import jit, quantize, round_kernels, swiglu
 from ...cuda.jit import Recipe
 from ...errors import DistGemmError
-from ...schedules.inbox import MODES
 from .choice import LARGEST_SENT_TILING, configs_for
 from .config import KernelConfig, Variant, default_sent_type
 
@@ -54,10 +53,8 @@ def recipes_for(variants: Iterable[Variant]) -> list[Recipe]:
             gathered = "bfloat16" if variant.scaled else variant.dtype  # FP8 travels in pairs
             sent_type = gathered if variant.role == "gather" else variant.output
             recipes.append(round_kernels.recipe(sent_type))
-            modes = [mode for mode in MODES if (mode == "gather") == (variant.role == "gather")]
-            recipes += [
-                round_kernels.exchange_recipe(sent_type, m, n) for m in modes for n in (2, 4, 8)
-            ]
+            exchanges = round_kernels.exchanges(sent_type, gathers=variant.role == "gather")
+            recipes += [exchange.recipe() for exchange in sorted(exchanges)]
     return list(dict.fromkeys(recipes))
 
 
