@@ -1,6 +1,7 @@
 """Cases on small integers, whose products and sums every dtype holds exactly."""
 
 import contextlib
+import dataclasses
 import math
 import os
 from unittest import mock
@@ -14,6 +15,8 @@ from distgemm.runtime import planner
 
 def pose_as_hosts():
     """With TEST_HOSTS=n, ranks on one GPU pose as n hosts, and NCCL connects them by sockets."""
+    if "TEST_WITHOUT_INBOX" in os.environ:  # so that small calls take the large ones' way
+        mock.patch("distgemm.comm.mapped.MappedTransport.inbox_bytes", 0).start()
     if hosts := int(os.environ.get("TEST_HOSTS", 0)):
         host = f"host-{launched_rank() * hosts // launched_size()}"
         mock.patch("distgemm.comm.topology.host_id", return_value=host).start()
@@ -102,9 +105,7 @@ def forcing(group, chunking=None, tiling=None):
     def plan(*arguments):
         chosen = choose(*arguments)
         kernel = chosen.kernel and (tiling or chosen.kernel)
-        return planner.Plan(
-            **{**vars(chosen), "chunking": chunking or chosen.chunking, "kernel": kernel}
-        )
+        return dataclasses.replace(chosen, chunking=chunking or chosen.chunking, kernel=kernel)
 
     group.runtime.forget()
     with mock.patch.object(planner, "plan", plan):

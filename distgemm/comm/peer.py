@@ -6,12 +6,13 @@ import os
 import torch
 
 from ..cuda import arguments, round_kernels
-from ..cuda.driver import CudaError, Device, Launch
+from ..cuda.driver import CudaError, Device
+from ..cuda.launch import Launch
 from ..launch.descriptors import share_descriptor
 from . import vmm
 from .agreement import Agreement
 from .device import flag_offset
-from .mapped import ONES_BYTES, MappedTransport, copy_rows, entered_offset, raise_flags
+from .mapped import ONES_BYTES, MappedTransport, copy_rows, raise_flags
 from .transport import DATA_OFFSET
 
 _PROBE_NANOSECONDS = 200_000_000
@@ -26,7 +27,7 @@ class PeerTransport(MappedTransport):
     def __init__(self, agreement: Agreement, gpu: Device, sms: int) -> None:
         super().__init__(agreement, gpu, sms)
         self._peers = {
-            rank: vmm.Window(gpu, self.window.span)
+            rank: vmm.Window(gpu, self.window.span, self.inbox_bytes)
             for rank in range(self.size)
             if rank != self.rank
         }
@@ -37,7 +38,7 @@ class PeerTransport(MappedTransport):
         control = self.new_control()
         for rank, window in self._peers.items():
             control.peers[rank] = window.base
-            control.announcements[rank] = window.base + entered_offset(self.rank)
+            control.announcements[rank] = self.announcement_at(rank)
         self.copies_run_beside_kernels = self.size == 1 or self._copies_run_beside_a_kernel()
         self.install(control)
 
@@ -89,9 +90,7 @@ class PeerTransport(MappedTransport):
         table = streams.upload(bytes(arguments.Wait()))
         blocks = self.gpu.sms * _BLOCKS_THAT_FILL_AN_SM if self._sms == self.gpu.sms else 1
         flags = arguments.WaitArguments(base, table.data_ptr(), 1)
-        wait = Launch(
-            round_kernels.load(self.gpu, "bfloat16").wait, blocks, flags, overlaps_launch=False
-        )
+        wait = Launch(flags).configure(round_kernels.load(self.gpu, "bfloat16").wait, blocks)
         ballast = torch.empty(_DELAY_BYTES, dtype=torch.uint8, pin_memory=True)
         sink = torch.empty_like(ballast, device=self.device)
 
@@ -105,7 +104,8 @@ class PeerTransport(MappedTransport):
                 copy_rows(target, _ROW_BYTES, source, _ROW_BYTES, 2, width, streams.copies)
             raise_flags([base + flag_offset(1)], streams.copies)
             self.copy_flag(base + flag_offset(0), streams.copies)
-            wait(stream)
+            with streams.using(stream):
+                wait()
             streams.follow(stream, streams.copies)
             copy_rows(block.data_ptr(), 0, base, 0, 1, len(block), stream)
 

@@ -3,13 +3,14 @@
 import ctypes
 from ctypes import c_float, c_int, c_int64, c_uint32, c_uint64
 
+from ..schedules.inbox import MOST_RANKS
+
 MAX_RANKS = 128
 MAX_PANELS = 3
 MAX_OUTPUTS = MAX_PANELS + 2
 
 TYPES = ("bfloat16", "float16", "float32")
 FP8_TYPE = len(TYPES)
-ACTIVATIONS = (None, "relu", "gelu", "silu", "swiglu")
 
 _Pointer = c_uint64
 _TensorMap = c_uint64 * 16
@@ -153,6 +154,23 @@ class FinishArguments(ctypes.Structure):
     ]
 
 
+class ExchangeArguments(ctypes.Structure):
+    _fields_ = [
+        ("control", _Pointer),
+        ("epilogue", Epilogue),
+        *_all(Matrix, "source result weight normed"),
+        ("inbox", _Pointer),
+        *_all(_Pointer * MOST_RANKS, "outboxes announcements"),
+        ("first_rows", c_int * (MOST_RANKS + 1)),
+        *_all(c_int, "rank ranks rows row_vectors row_pieces"),
+        *_all(c_uint32, "part_bytes second_trip half_bytes"),
+        *_all(c_int, "batches batch_pieces teams team_blocks team_warps"),
+        *_all(c_int, "has_gpu_to_itself follows_own_gemm"),
+        ("plan", c_uint32),
+        ("eps", c_float),
+    ]
+
+
 class SwigluArguments(ctypes.Structure):
     _fields_ = [*_all(_Pointer, "grad gate up joined"), *_all(c_uint32, "vectors vectors_per_row")]
 
@@ -169,9 +187,12 @@ class Span(ctypes.Structure):
     _fields_ = [*_all(c_uint64, "start end"), *_all(c_int, "block warp kind first second")]
 
 
+_GemmStorage = ctypes.c_uint8 * (ctypes.sizeof(GemmArguments) + 64)
+
+
 def aligned_gemm_arguments() -> GemmArguments:
     """The driver edits tensor maps in place only at multiples of 64 bytes."""
-    storage = (ctypes.c_uint8 * (ctypes.sizeof(GemmArguments) + 64))()
+    storage = _GemmStorage()
     return GemmArguments.from_buffer(storage, -ctypes.addressof(storage) % 64)
 
 

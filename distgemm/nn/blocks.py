@@ -1,5 +1,6 @@
 """Forward passes for the parts of a transformers model that are more than one Linear."""
 
+import functools
 from types import MethodType
 from typing import Any
 
@@ -11,7 +12,12 @@ from .. import functional
 from .forward import Layout, can_share_input, is_hooked, layout_of, marked, multiply
 from .graph import Kind
 
-_GATED = {"swiglu": F.silu}  # the activations that a GEMM applies to its gate
+# The activations that a GEMM can apply to its gate.
+_GATED: dict[str, Any] = {
+    "swiglu": F.silu,
+    "geglu": F.gelu,
+    "geglu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
 
 
 def fuse_gated_mlps(model: nn.Module) -> None:

@@ -15,8 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from ..errors import MismatchError
-from ..ops.distributed import check_group
-from ..runtime.group import Group
+from ..runtime.group import Group, check_group
 from . import blocks, huggingface, sequence
 from .forward import Layout, embedding, install, layout_of, linear
 from .fp8 import Model

@@ -35,11 +35,11 @@ def corrupting(least_elements):
     """The last element of rank 0's larger chunks reaches rank 1 changed."""
     send = HostRound.send
 
-    def faulty(round, source, chunk):
+    def faulty(round, frame, source, chunk):
         if (chunk.sender, chunk.rank) == (0, 1) and source.numel() >= least_elements:
-            source = source.clone()
-            source[-1, -1] = 0
-        send(round, source, chunk)
+            source = frame.copy_of(source)
+            frame.call(torch.Tensor.zero_, source[-1, -1])
+        send(round, frame, source, chunk)
 
     with mock.patch.object(HostRound, "send", faulty):
         yield
@@ -114,13 +114,14 @@ def without_the_release():
     group = dg.init(timeout=TIMEOUT)
     a, b = torch.ones(2, 8, 8)
     dg.all_gather_gemm(a, b, group, schedule="sequential")
+    group.runtime.forget()
 
     def without_waiting(agreement, message):
         return (message,) * agreement.size
 
-    def slowly(round, chunks, wait=HostRound.wait):
-        wait(round, chunks)
-        time.sleep(0.5 * (group.rank == 0))
+    def slowly(round, frame, chunks, wait=HostRound.wait):
+        wait(round, frame, chunks)
+        frame.call(time.sleep, 0.5 * (group.rank == 0))
 
     def results():
         try:
@@ -140,20 +141,21 @@ def without_the_release():
     group._abandon()
 
 
-def remove_from_kernels(name, line):
+def remove_from_kernels(name, line, replacement=b""):
     """Before any kernel is loaded, so each of these sections needs a job of its own."""
     files = jit._files()
     assert files[name].count(line) == 1
-    files[name] = files[name].replace(line, b"")
+    files[name] = files[name].replace(line, replacement)
 
 
 KERNEL_LINES = {
+    "inbox_without_waiting": ("inbox.cuh", b"low != kVacant && high != kVacant", b"true"),
+    "inbox_without_vacating": ("inbox.cuh", b"post_parcel(address, {kVacant, kVacant});"),
     "kernel_without_flag_waits": ("loader.cuh", b"wait_for_flag(tables.control, wait);"),
     "kernel_without_the_release": (
         "round.cu",
-        b"if (!wait_until(control, peer, [&] { return u32(seen = peek(entered)) == round; })) "
-        b"return;\n    acquire(reinterpret_cast<const u32*>(entered));\n"
-        b"    if (seen >> 32 != plan) give_up(control, kPlansDiffer, peer);",
+        b"if (hear(control, peer, plan, round))\n"
+        b"        acquire(reinterpret_cast<const u32*>(&control->entered[peer][round % 2]));",
     ),
 }
 

@@ -6,7 +6,7 @@ import pytest
 
 from distgemm.gemms.hopper.config import Variant
 from distgemm.runtime import planner
-from distgemm.runtime.planner import Setting, Task
+from distgemm.runtime.task import Setting, Task
 from distgemm.schedules import SCHEDULES
 from distgemm.schedules.cost import NVLINK, Link
 from distgemm.schedules.program import Problem, split
@@ -44,9 +44,9 @@ def test_it_does_not_matter_which_rank_has_which_shard(collective):
 
 @pytest.mark.parametrize("rows", [4, 512, 8192])
 @pytest.mark.parametrize("sent_type", ["bfloat16", "float32"])
-def test_auto_considers_ring_only_if_fp32_is_sent(rows, sent_type):
+def test_auto_never_considers_ring(rows, sent_type):
     options = planner.options(task("scatter", rows, sent_type=sent_type), HOPPER)
-    assert ("ring" in {option.schedule for option in options}) == (sent_type == "float32")
+    assert {option.schedule for option in options} == {"direct", "sequential"}
 
 
 @pytest.mark.parametrize(("rows", "considered"), [(4, True), (16384, False)])
@@ -84,3 +84,20 @@ def test_predictions_follow_the_work_and_the_machine(collective):
     assert predicted() <= predicted(schedule="sequential")
     # Each rank must move at least the other three ranks' share.
     assert predicted(slow_link) > 0.75 * 2048 * 2048 * 2 / slow_link.link.bandwidth
+
+
+@pytest.mark.parametrize("collective", SCHEDULES)
+def test_few_tokens_take_the_low_latency_kernel(collective):
+    executors = [planner.plan(task(collective, m), HOPPER, "auto").executor for m in (1, 64, 4096)]
+    assert executors == ["low-latency", "low-latency", "fused"]
+    for other in (HOPPER._replace(transport="nccl"), HOPPER._replace(has_inbox=False)):
+        assert planner.plan(task(collective, 1), other, "auto").executor != "low-latency"
+
+
+def test_a_second_trip_is_taken_where_the_copies_cost_too_much():
+    def schedule(rows, link=NVLINK):
+        call = Task(Problem("all-reduce", split(rows, 8), 8192), (1024,), Variant())
+        return planner.plan(call, HOPPER._replace(link=link), "auto").schedule
+
+    assert [schedule(1), schedule(32)] == ["one-shot", "two-shot"]
+    assert schedule(1, Link.nominal(25e9, 5e-6)) == "two-shot"

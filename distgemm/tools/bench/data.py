@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from ...ops.scales import encode_scales
 from ...schedules.program import Box, Chunk, Problem, Program
 from ...spec.dtypes import DTYPES
-from ...spec.epilogue import ELEMENTWISE
+from ...spec.epilogue import activate
+from ...spec.frame import EagerFrame
 from ...spec.scaled_rows import ScaledRows, copy_shard
 from ...spec.sparse import SparseWeight, sparsify
 from .case import LAYOUTS, Case
@@ -26,8 +27,11 @@ _FP8_SLACK = 2e-3
 class Data:
     """Entries are normal, and `b` is scaled so that those of the whole product have variance 1."""
 
-    def __init__(self, case: Case, device: torch.device, rank: int) -> None:
-        self.case, self.device, self.rank = case, device, rank
+    def __init__(
+        self, case: Case, device: torch.device, rank: int, *, mirrored: bool = False
+    ) -> None:
+        """If `mirrored`, all ranks have the same operands, and all blocks of the result are alike."""
+        self.case, self.device, self.rank, self._mirrored = case, device, rank, mirrored
         self.dtype = DTYPES[case.result_dtype]
         self.precise = torch.float64 if self.dtype == torch.float32 else torch.float32
         self.factors = self.factors_of(rank)
@@ -63,8 +67,9 @@ class Data:
         if a_scale is None or b_scale is None:
             return b.mT if self.case.columns else a
         words = a.new_zeros((len(a), self.problem.whole.columns), dtype=self.dtype)
-        encoding = encode_scales(a, [b], a_scale, [("b_scale", b_scale)])
-        copy_shard(words, ScaledRows(a, encoding, of_b=False))
+        frame = EagerFrame(self.device)
+        encoding = encode_scales(frame, a, [b], a_scale, [("b_scale", b_scale)])
+        copy_shard(frame, words, ScaledRows(a, encoding, of_b=False))
         return words
 
     def _generator(self, stream: int, rank: int) -> torch.Generator:
@@ -80,14 +85,19 @@ class Data:
         (m, n, k), (a_k_major, b_k_major) = case.local(rank), LAYOUTS[case.layout]
         batches = (case.batches,) if case.op == "gemm" and case.batches > 1 else ()
         gathered = None if case.collective != "gather" else "b" if case.columns else "a"
-        a_seed, b_seed = (0 if gathered == name else rank for name in "ab")
+        a_seed, b_seed = (0 if gathered == name or self._mirrored else rank for name in "ab")
         a = self._random(1, a_seed, *batches, *((m, k) if a_k_major else (k, m)))
         weights = (case.groups,) if case.groups else batches
         b = self._random(2, b_seed, *weights, *((n, k) if b_k_major else (k, n)))
         b *= case.k**-0.5
         if case.sparse:
             b = pruned(b, self._generator(5, b_seed))
-        return a if a_k_major else a.mT, b.mT if b_k_major else b
+        a, b = a if a_k_major else a.mT, b.mT if b_k_major else b
+        if self._mirrored:
+            columns = math.gcd(n // case.ranks, 128) if case.columns or not gathered else n
+            a.copy_(a[torch.arange(m) % (m if case.columns else m // case.ranks)])
+            b.copy_(b[:, torch.arange(n) % columns])
+        return a, b
 
     def factors_of(self, rank: int) -> Factors:
         return quantized(self.case, *self.operands_of(rank))
@@ -113,7 +123,7 @@ class Data:
 
     def contents_of(self, program: Program, chunk: Chunk) -> torch.Tensor | None:
         """What a peer would send, for a rig that has no peers."""
-        if program.problem != self.problem:
+        if program.problem != self.problem or self._mirrored:
             return None
         if self.case.collective == "gather":
             return self.gathered[chunk.box.slices(self.problem.whole)]
@@ -145,11 +155,11 @@ class Data:
             total.add_(self.c, alpha=case.beta)
         if self.bias is not None:
             total += self.bias
-        if case.activation == "swiglu":
+        if case.gated:
             gate, up = total.chunk(2, -1)
             total, slack = F.silu(gate) * up, slack * (gate.abs() + up.abs() + 1)
         else:
-            total = ELEMENTWISE[case.activation](total)
+            total = activate(case.activation, total)
         return total, total.abs().mul_(eps).add_(slack).add_(torch.finfo(self.dtype).tiny)
 
     def count_wrong(self, result: torch.Tensor, leeway: float = 1) -> int:

@@ -7,10 +7,9 @@ from typing import Annotated
 
 import typer
 
-from ...launch import launched_rank
 from ...launch.gpus import visible_gpus
 from ...launch.start import start_ranks
-from ..bench.case import COLLECTIVES, Size
+from ..bench.case import COLLECTIVES, ONE_RANK_RIGS, Size
 from . import cases as flags
 
 _FIRST_LOOK_SECONDS = 0.004  # a turn on CPU ranks, when no shape is given
@@ -65,14 +64,11 @@ def bench(
 ) -> None:
     """Time an operation beside its baselines, and check every element. All shapes are global."""
     flags.check_rig_and_backend(rig, backend)
-    if not launched_rank():  # only the first rank writes
-        flags.check_outputs(
-            json=(json, {"version", "hardware", "effort", "results"}),
-            trace=(trace, {"traceEvents", "otherData"}),
-        )
+    results, timeline = {"version", "hardware", "effort", "results"}, {"traceEvents", "otherData"}
+    flags.check_outputs(json=(json, results), trace=(trace, timeline))
     if groups and op is None:
         op = "gemm"
-    simulated = rig in ("paced", "scaled")
+    simulated = rig in ONE_RANK_RIGS
     launched = flags.check_ranks(ranks, simulated=simulated)
     gpus = 0 if backend == "cpu" else len(visible_gpus())
     if simulated and (launched or 1) > 1:
