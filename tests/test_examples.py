@@ -1,4 +1,4 @@
-"""The examples run as their docstrings say. generate.py shares a job in test_layers.py."""
+"""The examples run as their docstrings say. The other two are in nn/test_layers.py."""
 
 import re
 

@@ -1,6 +1,5 @@
 """Forward passes for the parts of a transformers model that are more than one Linear."""
 
-import functools
 from types import MethodType
 from typing import Any
 
@@ -12,12 +11,7 @@ from .. import functional
 from .forward import Layout, can_share_input, is_hooked, layout_of, marked, multiply
 from .graph import Kind
 
-# The activations that a GEMM can apply to its gate.
-_GATED: dict[str, Any] = {
-    "swiglu": F.silu,
-    "geglu": F.gelu,
-    "geglu_tanh": functools.partial(F.gelu, approximate="tanh"),
-}
+_GATED = {"swiglu": F.silu}  # the activations that a GEMM can apply to its gate
 
 
 def fuse_gated_mlps(model: nn.Module) -> None:
@@ -58,6 +52,15 @@ def _gated_mlp(mlp: Any, *arguments: Any, **keywords: Any) -> Any:
     return down(multiply([gate, up], arguments[0], None, activation=mlp._activation))
 
 
+def install_style(model: nn.Module, style: str, layout: Layout) -> None:
+    module = model.get_submodule(layout.name)
+    if STYLES[style] is _latent_projection:
+        attention = model.get_submodule(layout.name.rpartition(".")[0])
+        vars(module)["_key_features"] = attention.qk_rope_head_dim
+    # Not as `_layout`, which would say that the module is a column or row layer.
+    vars(module).update(_ranks=layout, forward=MethodType(STYLES[style], module))
+
+
 def _shared(x: Any, layout: Layout) -> Any:
     """For a tensor that every rank holds, and goes on to apply to its own shard."""
     if not (isinstance(x, torch.Tensor) and x.requires_grad):
@@ -65,20 +68,23 @@ def _shared(x: Any, layout: Layout) -> Any:
     return marked(functional.sum_gradient(x, layout.group), layout, Kind.PART, Kind.WHOLE, x)
 
 
-def experts(module: Any, *arguments: Any, **keywords: Any) -> Any:
+def _experts(module: Any, *arguments: Any, **keywords: Any) -> Any:
     """Each rank runs its slice of every expert, and the results are summed."""
-    layout = module._layout
+    layout = module._ranks
     keywords = {key: _shared(value, layout) for key, value in keywords.items()}
     part = type(module).forward(module, *(_shared(x, layout) for x in arguments), **keywords)
     return marked(functional.all_reduce(part, layout.group), layout, Kind.WHOLE, Kind.PART, part)
 
 
-def latent_projection(module: Any, x: torch.Tensor) -> Any:
+def _latent_projection(module: Any, x: torch.Tensor) -> Any:
     """In latent attention, the last features of this projection are a key that all heads share."""
     result = type(module).forward(module, x)
     if not result.requires_grad:
         return result
     latent, key = result.tensor_split([result.shape[-1] - module._key_features], -1)
-    joined = torch.cat([latent, _shared(key, module._layout)], -1)
+    joined = torch.cat([latent, _shared(key, module._ranks)], -1)
     # The latent features go on as a whole, and the key as a part, and both gradients are right.
-    return marked(joined, module._layout, Kind.PART, Kind.WHOLE, result)
+    return marked(joined, module._ranks, Kind.PART, Kind.WHOLE, result)
+
+
+STYLES: dict[str, Any] = {"moe_tp_experts": _experts, "mla_kv_a_proj": _latent_projection}

@@ -58,10 +58,6 @@ def install(module: nn.Module, layout: Layout, forward: Callable[..., Any] | Non
     Loader.attach(module, layout.group)
     if forward is not None:
         module.forward = MethodType(forward, module)
-    if isinstance(module, nn.Linear) and layout.is_simple:
-        # With these, PEFT shards the adapters that it adds to the module.
-        style = "colwise" if layout.is_column else "rowwise"
-        vars(module).update(_hf_tp_plan=style, _hf_device_mesh=layout.mesh)
 
 
 def layout_of(module: nn.Module) -> Layout | None:
@@ -107,7 +103,7 @@ def multiply(modules: Sequence[Any], x: torch.Tensor, sizes: Sizes, **keywords: 
     layout = modules[0]._layout
     group, dim, is_summed = layout.group, layout.sequence_dim, False
     if isinstance(x, Gathered) and x._value is None:
-        x, dim, sizes = x.part, x.sequence_dim, x.sizes
+        dim, sizes, x = x.sequence_dim, x.sizes, x.part
     elif isinstance(x := whole(x), DTensor):
         x, dim, is_summed = _unwrap_input(x)
     pairs = [pair for module in modules for pair in _operands(module)]

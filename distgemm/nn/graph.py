@@ -50,7 +50,7 @@ def mark(result: Any, kind: Kind, takes: Kind, *inputs: torch.Tensor, name: str 
     nodes = [x.grad_fn or get_gradient_edge(x).node for x in inputs if x.requires_grad]
     for tensor in result if isinstance(result, list) else [result]:
         if (node := tensor.grad_fn) is not None and node not in nodes:
-            node.metadata[_KEY] = _Mark(name, kind, takes, nodes)  # type: ignore[index]
+            node.metadata[_KEY] = _Mark(name, kind, takes, nodes)
     return result
 
 
@@ -72,7 +72,9 @@ def uses() -> dict[int, Use]:
 
 def _uses(outputs: Sequence[Any]) -> dict[int, Use]:
     roots = [x.grad_fn if isinstance(x, torch.Tensor) else x.node for x in outputs]
-    waiting, edges, marks = [root for root in roots if root is not None], {}, {}
+    waiting: list[Any] = [root for root in roots if root is not None]
+    edges: dict[Any, list[Any]] = {}
+    marks: dict[Any, _Mark] = {}
     while waiting:
         if (node := waiting.pop()) not in edges:
             if found := node.metadata.get(_KEY):

@@ -1,5 +1,6 @@
 """What `parallelize` knows about transformers and PEFT. Neither is imported unless it is in use."""
 
+import copy
 import sys
 import zlib
 from collections.abc import Iterator, Mapping
@@ -7,14 +8,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from .. import functional
 from ..runtime.group import Group
+from .forward import layout_of
 from .parameters import OnGroup, gather_state
 from .rehearsal import meta_copy
-from .workarounds import let_accelerate_use_cpu_ranks
 
 
 def _pretrained(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -38,7 +38,7 @@ def stock_plan(model: nn.Module) -> dict[str, str]:
     name, pretrained = outermost(model)
     if not any(part.config.base_model_tp_plan for _, part in _pretrained(model)):
         raise ValueError(f"{type(model).__name__} has no base_model_tp_plan, so pass a plan")
-    return {f"{name}.{key}".lstrip("."): style for key, style in pretrained.tp_plan.items()}  # type: ignore[union-attr]
+    return {f"{name}.{key}".lstrip("."): style for key, style in pretrained.tp_plan.items()}
 
 
 def with_adapters(
@@ -56,6 +56,20 @@ def with_adapters(
         yield f"{name}.base_layer", module.base_layer
         side = "lora_B" if is_column else "lora_A"
         yield from ((f"{name}.{side}.{key}", part) for key, part in getattr(module, side).items())
+
+
+def prepare_for_adapters(module: nn.Module) -> None:
+    """Tells PEFT how to shard an adapter that it adds later. It knows no other division."""
+    layout, weight = layout_of(module), module._parameters.get("weight")
+    if not (layout and isinstance(module, nn.Linear) and isinstance(weight, DTensor)):
+        return
+    if layout.whole_features and layout.sequence_dim is None:
+        style = "colwise_gather_output"  # for which it leaves the adapter whole
+    elif layout.is_simple and type(weight.placements[-1]) is Shard:
+        style = "colwise" if layout.is_column else "rowwise"
+    else:
+        style = "distgemm's own: add the adapter before parallelize"
+    vars(module).update(_hf_tp_plan=style, _hf_device_mesh=layout.mesh)
 
 
 def unhook_replicas(model: nn.Module) -> list[nn.Module]:
@@ -77,29 +91,60 @@ def unhook_replicas(model: nn.Module) -> list[nn.Module]:
     return found
 
 
-def announce(model: nn.Module, group: Group, mesh: DeviceMesh) -> None:
+def announce(model: nn.Module, group: Group) -> None:
     """Sets what `from_pretrained` sets when it shards, which Trainer and `save_pretrained` read."""
     _, pretrained = outermost(model)
     if pretrained is None:
         return
-    from transformers.distributed import DistributedConfig
+    from transformers.distributed.configuration_utils import DistributedConfig
 
     if group.size > 1 and pretrained.can_generate() and "generate" not in vars(pretrained):
         pretrained.generate = _Generate(pretrained, group)
     if group.device.type == "cpu":
-        let_accelerate_use_cpu_ranks()
-    if pretrained._device_mesh is None:
-        pretrained.config.distributed_config = DistributedConfig(tp_size=group.size)
+        _let_accelerate_use_cpu_ranks()
+    if pretrained._device_mesh is None and pretrained._tp_size is None:
+        shared, own = pretrained.config, copy.copy(pretrained.config)  # another model may have it
+        for module in pretrained.modules():
+            if vars(module).get("config") is shared:
+                module.config = own
+        own.distributed_config = DistributedConfig(tp_size=group.size)
         pretrained._tp_size = group.size
-        pretrained._is_distributed_loading_by_transformers = True
-        pretrained.gather_sharded_state_dict_for_save = _gather_for_save
+        pretrained._is_distributed_loading_by_transformers = group.size > 1
+        saving = _Saving(group)
+        pretrained.gather_sharded_state_dict_for_save = saving.gather
+        pretrained.barrier_after_gathered_checkpoint_save = saving.wait
 
 
-def _gather_for_save(
-    _model: object, state: dict[str, Any], *_: object, save_on_this_rank: bool = True
-) -> dict[str, Any]:
-    """transformers' own gathers nothing if there is one rank."""
-    return gather_state(state, keep=save_on_this_rank)
+class _Saving(OnGroup):
+    """Two steps of `save_pretrained`. One rank alone may call it with a whole `state_dict`."""
+
+    def __init__(self, group: Group) -> None:
+        self.group, self.is_collective = group, False
+
+    def gather(
+        self, _model: object, state: dict[str, Any], *_: object, save_on_this_rank: bool = True
+    ) -> dict[str, Any]:
+        self.is_collective = any(isinstance(value, DTensor) for value in state.values())
+        return gather_state(state, keep=save_on_this_rank) if self.is_collective else state
+
+    def wait(self, _config: object) -> None:
+        if self.is_collective:
+            torch.distributed.barrier(self.group.mesh.get_group())
+
+
+def _let_accelerate_use_cpu_ranks() -> None:
+    """Trainer's tensor parallelism works on CPU ranks, but accelerate checks for accelerators."""
+    config: Any = getattr(sys.modules.get("accelerate"), "ParallelismConfig", None)
+    if config is None or config._validate_accelerator.__module__ == __name__:
+        return
+    validate = config._validate_accelerator
+
+    def unless_on_cpus(self: Any, accelerator: Any) -> None:
+        is_all_shared = 1 < self.tp_size == self.total_size == accelerator.num_processes
+        if not (is_all_shared and accelerator.device.type == "cpu"):
+            validate(self, accelerator)
+
+    config._validate_accelerator = unless_on_cpus
 
 
 class _Generate(OnGroup):
@@ -135,9 +180,8 @@ def converted(model: nn.Module, stored: Mapping[str, Any]) -> dict[str, Any] | N
     from transformers.modeling_utils import LoadStateDictConfig
 
     twin: Any = meta_copy(model, {}, {}, keeps_shards=True)
-    config = LoadStateDictConfig(
-        weight_mapping=get_model_conversion_mapping(twin), dtype=pretrained.dtype
-    )
+    mapping: Any = get_model_conversion_mapping(twin)
+    config = LoadStateDictConfig(weight_mapping=mapping, dtype=pretrained.dtype)
     report, _ = convert_and_load_state_dict_in_model(twin, dict(stored), config)
     pretrained._adjust_missing_and_unexpected_keys(report)
     state = {key: value for key, value in twin.state_dict().items() if not value.is_meta}

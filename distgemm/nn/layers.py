@@ -73,10 +73,9 @@ class _ParallelLinear(ParallelModule):
         super().__init__()
         self.in_features, self.out_features = in_features, out_features
         self._is_list = isinstance(out_features, list | tuple)
-        self._widths: Any = out_features if self._is_list else [out_features]
-        if not self._widths or not all(
-            isinstance(size, int) and size >= 0 for size in (in_features, *self._widths)
-        ):
+        self._widths: list[Any] = list(out_features) if self._is_list else [out_features]  # type: ignore[arg-type]
+        sizes = [in_features, *self._widths]
+        if len(sizes) < 2 or not all(isinstance(size, int) and size >= 0 for size in sizes):
             raise ValueError(
                 "in_features and out_features must be non-negative integers, "
                 f"not {in_features!r} and {out_features!r}"

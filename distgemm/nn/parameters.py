@@ -50,7 +50,7 @@ def own_spans(tensor: DTensor, dim: int) -> list[range]:
         if not isinstance(placement, Shard | _StridedShard) or placement.dim % tensor.dim() != dim:
             continue
         is_packed = isinstance(placement, _StridedShard) and axis == mesh.ndim - 1
-        parts, total = placement.split_factor if is_packed else 1, sum(map(len, spans))  # type: ignore[union-attr]
+        parts, total = int(placement.split_factor) if is_packed else 1, sum(map(len, spans))  # type: ignore[union-attr]
         wanted = [
             _chunk(_chunk(range(total), part, parts), mesh.get_local_rank(axis), mesh.size(axis))
             for part in range(parts)
@@ -125,7 +125,7 @@ def place(module: nn.Module, name: str, mesh: DeviceMesh, placement: Placement) 
     old: Any = module._parameters.get(name)
     if old is None or isinstance(old, DTensor):
         return
-    new = vars(old).get(SUCCESSOR)
+    new: Any = vars(old).get(SUCCESSOR)
     if new is None or (new.device_mesh, new.placements) != (mesh, (placement,)):
         new = nn.Parameter(distribute(old, shell(old, mesh, [placement])), old.requires_grad)
         vars(new).update({key: value for key, value in vars(old).items() if key != SUCCESSOR})
@@ -156,7 +156,7 @@ class _Local(torch.autograd.Function):
         )
 
 
-LOCAL_NODE: type = _Local._backward_cls  # type: ignore[attr-defined]
+LOCAL_NODE: type = _Local._backward_cls
 
 
 def local(tensor: Any) -> Any:
@@ -183,9 +183,8 @@ def gather_state(state: dict[str, Any], *, keep: bool = True) -> dict[str, Any]:
 
 
 def _whole(tensor: DTensor) -> torch.Tensor:
-    *outer, last = tensor.placements
-    if outer and isinstance(last, _StridedShard):
-        # torch misreads FSDP's shards of a packed weight, so every rank adds its part to zeros.
+    if isinstance(tensor.placements[-1], _StridedShard):
+        # torch cannot gather a packed weight in 2.11, nor under FSDP, so each rank adds its part.
         whole = tensor._local_tensor.new_zeros(tensor.shape)
         for offsets, piece in pieces_of(tensor).items():
             whole[tuple(slice(o, o + n) for o, n in zip(offsets, piece.shape, strict=True))] = piece

@@ -1,6 +1,7 @@
 """Shards an existing model in place, by a plan that maps module names to styles."""
 
 import collections
+import dataclasses
 import fnmatch
 import logging
 import math
@@ -19,9 +20,10 @@ from ..runtime.group import Group, check_group
 from . import blocks, huggingface, sequence
 from .forward import Layout, embedding, install, layout_of, linear
 from .fp8 import Model
+from .heads import with_too_few_heads
 from .parameters import own_part, packed, place, shell
 from .rehearsal import rehearse, rehearse_sequence
-from .replicas import checksum, compute_locally, declare, mesh_of, replicate
+from .replicas import checksum, compute_locally, declare, mesh_for, replicate
 from .styles import can_shard_embedding, group_of, take_over
 from .training import SameInputs
 
@@ -49,10 +51,8 @@ _SHARDING = {
     "rowwise_rep": _Style(False, whole_features=True),
     "embedding_rowwise": _Style(False, whole_features=True),
 }
-_SUMMED, _EXPERTS, _LATENT = "replicated_with_grad_allreduce", "moe_tp_experts", "mla_kv_a_proj"
-_STYLES = (*_SHARDING, _SUMMED, _EXPERTS, _LATENT, "local_params", "replicate")
-_HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")
-_HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
+_SUMMED = "replicated_with_grad_allreduce"
+_STYLES = (*_SHARDING, *blocks.STYLES, _SUMMED, "local_params", "replicate")
 
 
 class _Step(NamedTuple):
@@ -82,7 +82,7 @@ def parallelize(
     check_group(group)
     if not isinstance(model, nn.Module):
         group.runtime.reject(TypeError(f"model must be an nn.Module, not {type(model).__name__}"))
-    mesh = mesh_of(model) or mesh or group.mesh
+    mesh = mesh_for(model, group, mesh)
     was_sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
     try:
         is_stock = plan is None
@@ -110,20 +110,15 @@ def parallelize(
     summed = [model.get_submodule(name) for name, style in styles.items() if style == _SUMMED]
     summed += huggingface.unhook_replicas(model)
     for name, style in styles.items():
-        if style in (_EXPERTS, _LATENT):
-            forward = blocks.experts if style == _EXPERTS else blocks.latent_projection
-            module = model.get_submodule(name)
-            install(module, Layout(group, mesh, False, whole_features=True, name=name), forward)
-            if style == _LATENT:
-                parent: Any = model.get_submodule(name.rpartition(".")[0])
-                vars(module)["_key_features"] = parent.qk_rope_head_dim
+        if style in blocks.STYLES:
+            blocks.install_style(model, style, Layout(group, mesh, is_column=False, name=name))
     replicate(model, group, mesh)
     for module in summed:
         declare(module)
     blocks.fuse_gated_mlps(model)
     if sequence_parallel:
         sequence.install(pretrained, group)
-    huggingface.announce(model, group, mesh)
+    huggingface.announce(model, group)
     _guard_tokens(model, group)
     _report(model, group)
     return model
@@ -213,11 +208,8 @@ def _placement(name: str, parameter: torch.Tensor, style: _Style, group: Group) 
     dim = max(parameter.dim() - (2 if style.is_column else 1), 0)
     if not style.is_packed:
         return Shard(dim)
-    if parameter.shape[dim] % (2 * group.size):
-        raise ValueError(
-            f"{name} packs two weights in {parameter.shape[dim]} features, which {group.size} "
-            "ranks cannot share equally"
-        )
+    if parameter.shape[dim] % 2:
+        raise ValueError(f"{name} cannot pack two weights in {parameter.shape[dim]} features")
     return packed(dim)
 
 
@@ -245,60 +237,24 @@ def _without_conflicts(model: nn.Module, steps: dict[str, _Step]) -> dict[str, _
         steps = {name: step for name, step in steps.items() if name not in optional}
 
 
-def _head_size(attention: nn.Module, output: Any) -> int | None:
-    """Known from the attributes that attention modules customarily have."""
-    for name in _HEAD_SIZES + _HEAD_COUNTS:
-        if isinstance(value := getattr(attention, name, None), int) and value > 0:
-            if name in _HEAD_SIZES:
-                return value
-            return output.in_features // value if output else None
-    return None
-
-
 def _share_heads(model: nn.Module, steps: dict[str, _Step], group: Group) -> dict[nn.Module, int]:
-    """Raises if a head would be cut, but gives a key head to several ranks if there are too few.
+    """Where key heads are fewer than ranks, a rank uses its own from a replicated weight.
 
-    Returns the number of query heads for each key head, for the modules in which that changes.
+    Returns how many query heads then share it, for each attention module.
     """
-    by_parent: dict[nn.Module, dict[str, _Step]] = collections.defaultdict(dict)
-    for name, step in steps.items():
-        if step.layout and not step.layout.whole_features and isinstance(step.module, nn.Linear):
-            parent = name.removesuffix(".base_layer").partition(".lora_")[0].rpartition(".")[0]
-            by_parent[model.get_submodule(parent)][name] = step
-    heads, shared, groups = {}, set(), {}
-    for attention, block in by_parent.items():
-        rows = [step.module for step in block.values() if not step.layout.is_column]  # type: ignore[union-attr]
-        size = _head_size(attention, rows[0] if rows else None)
-        for name, (module, _, layout) in block.items() if size else ():
-            assert layout is not None
-            features: Any = module.out_features if layout.is_column else module.in_features
-            if features % size or (layout.is_column and hasattr(attention, "kv_b_proj")):
-                continue  # latent attention has heads of several sizes, so its output must tell
-            if rows and features * size == rows[0].in_features and layout.is_column:
-                continue  # a gate with one feature for each head
-            count = heads[name] = features // size
-            queries = count * getattr(attention, "num_key_value_groups", 0)
-            if queries and {"k_proj", "v_proj"} & set(name.split(".")):
-                shared.add(name)
-                if 0 < count < group.size and group.size % count == 0:
-                    layout = Layout(group, layout.mesh, True, name=name, own_rows=(
-                        group.rank * count // group.size * size, size))  # fmt: skip
-                    placements = dict.fromkeys(steps[name].placements, Replicate())
-                    steps[name] = _Step(module, placements, layout)  # type: ignore[arg-type]
-                    groups[attention] = queries // group.size
-
-    def cut_by(ranks: int) -> list[str]:
-        return [
-            n for n, count in heads.items() if count % ranks and (n not in shared or ranks % count)
-        ]
-
-    if cut := cut_by(group.size):
-        name = min(cut, key=heads.__getitem__)
-        working = [str(ranks) for ranks in range(1, max(heads.values()) + 1) if not cut_by(ranks)]
-        raise ValueError(
-            f"{group.size} ranks would cut an attention head of {name}, which has {heads[name]}; "
-            f"the rank counts that work are {', '.join(working)}"
+    layouts = {
+        name: step.layout
+        for name, step in steps.items()
+        if step.layout and not step.layout.whole_features and isinstance(step.module, nn.Linear)
+    }
+    is_column, groups = {name: layout.is_column for name, layout in layouts.items()}, {}
+    for name, attention, heads, size in with_too_few_heads(model, is_column, group.size):
+        own_rows = group.rank * heads // group.size * size, size
+        steps[name] = steps[name]._replace(
+            placements=dict.fromkeys(steps[name].placements, Replicate()),
+            layout=dataclasses.replace(layouts[name], own_rows=own_rows),
         )
+        groups[attention] = heads * attention.num_key_value_groups // group.size
     return groups
 
 
@@ -345,6 +301,7 @@ def _apply(step: _Step, group: Group, mesh: DeviceMesh) -> None:
         install(module, layout, embedding if isinstance(module, nn.Embedding) else linear)
     for key, placement in placements.items():
         place(module, key, mesh, placement)
+    huggingface.prepare_for_adapters(module)
 
 
 def _guard_tokens(model: nn.Module, group: Group) -> None:

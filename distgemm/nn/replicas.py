@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate
 from torch.utils.hooks import unserializable_hook
 
@@ -31,14 +32,24 @@ def sum_gradients(module: nn.Module, group: Group) -> None:
     needs no sum gets none. Like `parallelize`, this makes the parameters DTensors.
     """
     check_group(group)
-    replicate(module, group, mesh_of(module) or group.mesh)
+    replicate(module, group, mesh_for(module, group))
     declare(module)
 
 
-def mesh_of(model: nn.Module) -> DeviceMesh | None:
-    """The mesh of the parameters that are already DTensors, unless FSDP has them."""
+def mesh_for(model: nn.Module, group: Group, default: DeviceMesh | None = None) -> DeviceMesh:
+    """The mesh that the model's DTensors have, since torch's operations take only one."""
+    is_under_fsdp = any(isinstance(module, FSDPModule) for module in model.modules())
     meshes = (p.device_mesh for p in model.parameters() if isinstance(p, DTensor))
-    return next((mesh for mesh in meshes if mesh.ndim == 1), None)
+    found = None if is_under_fsdp else next((mesh for mesh in meshes if mesh.ndim == 1), None)
+    if found is not None and not fits(group, found):
+        problem = f"{type(model).__name__} is sharded over {found}, not over the ranks of {group}"
+        group.runtime.reject(ValueError(problem))
+    return found or default or group.mesh
+
+
+def fits(group: Group, mesh: DeviceMesh) -> bool:
+    own = group.size, group.rank, group.device.type
+    return own == (mesh.size(), mesh.get_local_rank(), mesh.device_type)
 
 
 def replicate(model: nn.Module, group: Group, mesh: DeviceMesh) -> None:
@@ -49,7 +60,7 @@ def replicate(model: nn.Module, group: Group, mesh: DeviceMesh) -> None:
         for name, parameter in list(module._parameters.items()):
             if parameter is not None and not isinstance(parameter, DTensor):
                 compute_locally(module, group)
-                module._replicas[name] = _Gradient(group, f"{prefix}.{name}".lstrip("."))  # type: ignore[operator,assignment]
+                module._replicas[name] = _Gradient(group, f"{prefix}.{name}".lstrip("."))
                 place(module, name, mesh, Replicate())
 
 
@@ -59,10 +70,10 @@ def declare(model: nn.Module, *, recurse: bool = True) -> None:
             gradient.is_declared = True
 
 
-def compute_locally(module: nn.Module, group: Group) -> None:
+def compute_locally(module: Any, group: Group) -> None:
     if not isinstance(module, _LocalParameters):
         vars(module)["_replicas"] = {}
-        module.__class__ = _subclass(type(module))
+        module.__class__ = _subclass(module.__class__)
         Loader.attach(module, group)
 
 
@@ -76,7 +87,7 @@ class _LocalParameters(nn.Module):
     _replicas: dict[str, "_Gradient"]
 
     def __getattr__(self, name: str) -> Any:
-        value = self._parameters.get(name)
+        value: Any = self._parameters.get(name)
         if value is None:
             return super().__getattr__(name)
         # FSDP's own hooks read the shards that it keeps on two dimensions.

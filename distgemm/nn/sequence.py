@@ -287,10 +287,10 @@ def _head(head: Any, input: torch.Tensor) -> Any:
 
 def _loss(logits: Any, labels: Any, vocab_size: int, **options: Any) -> torch.Tensor:
     """transformers' loss of a causal model. Only two numbers for each token leave a rank."""
-    if not isinstance(logits, _Logits):
+    if not isinstance(logits, _Logits) or logits._value is not None:
         from transformers.loss.loss_utils import ForCausalLMLoss
 
-        usual: torch.Tensor = ForCausalLMLoss(logits, labels, vocab_size, **options)
+        usual: torch.Tensor = ForCausalLMLoss(whole(logits), labels, vocab_size, **options)
         return usual
     ignored, targets = options.get("ignore_index", -100), options.get("shift_labels")
     if targets is None:

@@ -1,6 +1,5 @@
 """Takes over the GEMMs of modules that torch's or transformers' own styles have sharded."""
 
-import gc
 import inspect
 import warnings
 from collections.abc import Callable
@@ -13,8 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
 
 from .. import functional
-from ..runtime.group import Group, init
+from ..runtime.group import Group, _groups, init
 from .forward import GROUPS, Layout, as_dtensor, embedding, gathered, install, layout_of, linear
+from .huggingface import prepare_for_adapters
+from .replicas import fits
 
 _TORCH_HOOKS = "torch.distributed.tensor._api"
 
@@ -43,8 +44,7 @@ def group_of(mesh: DeviceMesh) -> Group:
     if not isinstance(mesh, DeviceMesh) or mesh.ndim != 1:
         raise ValueError(f"pass a mesh of one dimension, such as mesh['tp'], not {mesh!r}")
     if mesh not in GROUPS or not _is_open(GROUPS[mesh]):
-        groups = (found for found in gc.get_objects() if type(found) is Group)
-        group = next((group for group in groups if _serves(group, mesh)), None)
+        group = next((group for group in _groups.values() if _serves(group, mesh)), None)
         GROUPS[mesh] = group = group or init(
             process_group=mesh.get_group(), device=mesh.device_type
         )
@@ -65,11 +65,6 @@ def _serves(group: Group, mesh: DeviceMesh) -> bool:
     if "mesh" in vars(group):
         return bool(group.mesh.mesh.tolist() == mesh.mesh.tolist())
     return group.size == dist.get_world_size()
-
-
-def fits(group: Group, mesh: DeviceMesh) -> bool:
-    own = group.size, group.rank, group.device.type
-    return own == (mesh.size(), mesh.get_local_rank(), mesh.device_type)
 
 
 def counted(x: Any, mesh: DeviceMesh, placement: Placement | None) -> Any:
@@ -122,6 +117,7 @@ def take_over(module: nn.Module, group: Group, name: str = "") -> bool:
         group, mesh, is_column, returns_dtensor=not use_local_output, name=name, **options
     )
     install(module, layout, linear if is_linear else embedding)
+    prepare_for_adapters(module)
     return True
 
 

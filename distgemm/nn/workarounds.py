@@ -1,4 +1,4 @@
-"""Mends what torch 2.11 to 2.13 and accelerate get wrong, or refuse, for a sharded model.
+"""Mends what torch 2.11 to 2.13 get wrong, or refuse, for a sharded model.
 
 None of these changes the result of a call that was right without it.
 """
@@ -6,7 +6,6 @@ None of these changes the result of a call that was right without it.
 import contextlib
 import copy
 import functools
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -31,7 +30,8 @@ def install() -> None:
     optimizer.register_optimizer_step_pre_hook(training.before_step)
     optimizer.register_optimizer_step_post_hook(training.after_step)
     register_module_module_registration_hook(training.on_registration)
-    DTensor._op_dispatcher._custom_op_handlers[_UNSCALE] = _unscale
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    handlers[_UNSCALE] = _unscale
     _show_graphs_to_hooks()
     _count_tokens_in_styles()
     _keep_parameters_in_ddp()
@@ -152,18 +152,3 @@ class _CpuRandomness:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             yield
-
-
-def let_accelerate_use_cpu_ranks() -> None:
-    """Trainer's tensor parallelism works on CPU ranks, but accelerate checks for accelerators."""
-    config: Any = getattr(sys.modules.get("accelerate"), "ParallelismConfig", None)
-    if config is None or config._validate_accelerator.__module__ == __name__:
-        return
-    validate = config._validate_accelerator
-
-    def unless_on_cpus(self: Any, accelerator: Any) -> None:
-        is_all_shared = 1 < self.tp_size == self.total_size == accelerator.num_processes
-        if not (is_all_shared and accelerator.device.type == "cpu"):
-            validate(self, accelerator)
-
-    config._validate_accelerator = unless_on_cpus

@@ -6,20 +6,93 @@ The cases share few launches, because a rank takes ten seconds to import transfo
 import pytest
 
 from tests.jobs import Job
-from tests.programs import ecosystem, experts, layers, models, quantized_layers
+from tests.programs import (
+    data_parallel,
+    ecosystem,
+    experts,
+    gpu_layers,
+    hugging_face,
+    layers,
+    models,
+    quantized_layers,
+    sequence,
+)
 
 GRADIENTS = ["gathers", "reductions", "lists", "autocast", "bad_arguments", "compiled"]
-TWO, THREE = Job(2, launcher="torch", timeout=580), Job(3, launcher="mpi", timeout=580)
+PRETRAINED = {"SMOLLM": "HuggingFaceTB/SmolLM2-135M-Instruct", "PYTHIA": "EleutherAI/pythia-70m"}
+LONG = {"timeout": 590}
+
+
+def on_two(job):
+    return (
+        job.cases("ecosystem", ecosystem.CASES)
+        + job.cases("hugging_face", hugging_face.CASES)
+        + job.cases("sequence", sequence.CASES)
+    )
+
+
+def on_three(job):
+    return job.cases("models", models.CASES) + job.cases("sequence", ["families"])
+
+
+def on_four(job):
+    return job.cases("data_parallel", data_parallel.CASES) + job.cases("sequence", ["memory"])
+
+
+def of_layers(job):
+    return (
+        job.cases("gradients", GRADIENTS)
+        + job.cases("experts", experts.SECTIONS)
+        + job.cases("layers", layers.CASES)
+        + job.cases("quantized_layers", quantized_layers.CASES)
+    )
 
 
 @pytest.mark.parametrize(
     "case",
-    THREE.cases("gradients", GRADIENTS)
-    + THREE.cases("experts", experts.SECTIONS)
-    + THREE.cases("layers", layers.CASES)
-    + THREE.cases("quantized_layers", quantized_layers.CASES)
-    + THREE.cases("models", models.CASES)
-    + TWO.cases("ecosystem", ecosystem.CASES),
+    of_layers(Job(3, launcher="mpi", **LONG))
+    + on_two(Job(2, launcher="torch", **LONG))
+    + on_three(Job(3, launcher="mpi", **LONG))
+    + on_four(Job(4, launcher="torch", **LONG))
+    + Job(None).cases("models", ["families", "pretrained_folders"])
+    + Job(2, launcher="torch", **LONG).cases("sweep", ["sweep"]),
 )
 def test_cpu_ranks(case):
     case.run()
+
+
+@pytest.mark.parametrize(
+    "case",
+    Job(2, gpus=True).cases("gpu_layers", gpu_layers.CASES)
+    # The other cases are the same on any backend, and would compile many kernels.
+    + Job(3, gpus=True).cases("quantized_layers", ["mlps", "linears", "conversions", "mistakes"])
+    + Job(2, gpus=True).cases("models", models.CASES)
+    + on_two(Job(2, launcher="torch", gpus=True))
+    + on_four(Job(4, launcher="torch", gpus=True)),
+)
+def test_gpu_ranks(case):
+    case.run()
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    """The folders of the real models."""
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.jinja", "*.safetensors"]
+    try:
+        return {
+            key: snapshot_download(name, allow_patterns=patterns)
+            for key, name in PRETRAINED.items()
+        }
+    except Exception as error:  # the hub's client has no one class for these
+        pytest.skip(f"a pretrained model cannot be fetched: {error}")
+
+
+@pytest.mark.parametrize(
+    "case",
+    Job(3, launcher="mpi").cases("models", ["smollm", "the_generation_example"])
+    + Job(2, launcher="torch").cases("hugging_face", ["fine_tuning"]),
+)
+def test_pretrained_models(case, pretrained):
+    print(*case.run(**pretrained)[:1])

@@ -162,7 +162,7 @@ def pickling(group, numbers):
 def first_release_checkpoints(group, numbers):
     """Version 0.1.0 wrote these on two ranks, after one step. Its moments are plain shards."""
     folder = ROOT / "tests" / "data" / "layers-version-1"
-    expected, own = torch.load(folder / "whole.pt"), torch.load(folder / f"rank{group.rank}.pt")
+    expected = torch.load(folder / "whole.pt")
 
     def build():
         column = dg.nn.ColumnParallelLinear(4, 5, group=group)
@@ -172,12 +172,15 @@ def first_release_checkpoints(group, numbers):
 
     shards = build().state_dict()
     dcp.load(shards, checkpoint_id=folder / "shards")
-    for state in shards, expected["saved"], own["model"]:
+    states = [shards, expected["saved"]]
+    if torch.__version__ >= "2.13" and group.device.type == "cpu":  # as the pickled mesh needs
+        states.append(torch.load(folder / f"model{group.rank}.pt"))
+    for state in states:
         model = build()
         model.load_state_dict(state)
         equal(dg.nn.full_state_dict(model), expected["saved"])
     optimizer = adam(model)
-    optimizer.load_state_dict(own["optimizer"])
+    optimizer.load_state_dict(torch.load(folder / f"optimizer{group.rank}.pt"))
     step(model, optimizer, torch.linspace(-1, 2, 12, device=group.device).view(3, 4).square())
     close(dg.nn.full_state_dict(model), expected["a step later"])
 
@@ -238,6 +241,9 @@ def packed_weights(group, numbers):
         step(each, adam(each), inputs(group, features=4))
     assert_same_gradients(model, plain)
     assert_same_weights(model, plain)
+    close(
+        *(whole(nn.utils.clip_grad_norm_(m.parameters(), 1, foreach=True)) for m in (model, plain))
+    )
     dcp.save(model.state_dict(), checkpoint_id=shared_folder("packed"))
     for fresh in packed_pair(group):
         dcp.load(fresh.state_dict(), checkpoint_id=shared_folder("packed"))
@@ -289,6 +295,16 @@ def compiled_gradients(group, numbers):
             run(True, call)
     with pytest.raises(dg.DistGemmError, match=r"0\.(weight|bias) is under sum_gradients"):
         run(False, dg.nn.sum_gradients)
+
+
+def second_derivatives(group, numbers):
+    plain, model = pair(group)
+    for each in plain, model:
+        x = inputs(group).requires_grad_()
+        loss = each(x).square().sum()
+        slopes = torch.autograd.grad(loss, [x, each[3].weight], create_graph=True)
+        sum(whole(slope).square().sum() for slope in slopes).backward()
+    assert_same_gradients(model, plain)
 
 
 class Gated(nn.Module):
@@ -391,6 +407,7 @@ CASES = [
     packed_weights,
     replicated_gradients,
     compiled_gradients,
+    second_derivatives,
     forgotten_branches,
     styles,
 ]

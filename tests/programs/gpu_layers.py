@@ -91,12 +91,23 @@ def llama(group, numbers):
     assert_on_best_backend(group)
 
 
+def sequence_parallel_llama(group, numbers):
+    plain = small("llama").to(group.device, torch.bfloat16)
+    model = dg.nn.parallelize(copy.deepcopy(plain), group, sequence_parallel=True)
+    results = [each(prompt(group), labels=prompt(group)) for each in (model, plain.float())]
+    for result in results:
+        result.loss.backward()
+    assert_on_best_backend(group)
+    assert_near(results[0].logits, results[1].logits)
+    assert_same_gradients(model, plain, assert_near)
+
+
 def training(group, numbers):
     follow_loss_curve(group, autocast=True, tolerance=0.03)
     assert_on_best_backend(group)
 
 
-CASES = [first_use_in_backward, captured, llama, training]
+CASES = [first_use_in_backward, captured, llama, sequence_parallel_llama, training]
 
 if __name__ == "__main__":
     main(CASES)

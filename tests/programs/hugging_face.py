@@ -2,8 +2,6 @@
 
 import copy
 import os
-import runpy
-import sys
 from unittest import mock
 
 import accelerate
@@ -15,7 +13,7 @@ import transformers
 from transformers.distributed import DistributedConfig
 
 import distgemm as dg
-from tests.programs.models import assert_acts_like, pair, prompt, small
+from tests.programs.models import assert_acts_like, pair, prompt, run_example, small
 from tests.programs.operations import main
 from tests.programs.transformer import (
     assert_same_weights,
@@ -33,12 +31,6 @@ LOAD = transformers.AutoModelForCausalLM.from_pretrained
 
 def forget_accelerator():
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-
-
-def run_example(name, *arguments):
-    path = ROOT / "examples" / f"{name}.py"
-    with mock.patch.object(sys, "argv", [str(path), *map(str, arguments)]):
-        runpy.run_path(str(path), run_name="__main__")
 
 
 def save_once(group, folder, *things):
@@ -85,14 +77,16 @@ def lora(group, numbers):
         dg.nn.parallelize(dora, group)
 
 
+@mock.patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 def taking_over(group, numbers):
-    group.mesh  # noqa: B018  # transformers would choose NCCL, which ranks on one GPU cannot use
+    group.mesh  # noqa: B018  # it starts torch.distributed
+    # transformers makes its own mesh, with NCCL, which takes ranks on one GPU only as other hosts.
+    os.environ.update(NCCL_HOSTID=f"rank{group.rank}", LOCAL_RANK=str(group.device.index or 0))
     for family, changes in [("qwen3", {}), ("llama", {"tie_word_embeddings": True})]:
         plain = small(family, **changes).to(group.device)
         folder = save_once(group, shared_folder(f"taking_over_{family}"), plain)
         config = DistributedConfig(tp_size=group.size)
-        with mock.patch.dict(os.environ, LOCAL_RANK=str(group.device.index or 0)):
-            model = LOAD(folder, distributed_config=config, attn_implementation="eager")
+        model = LOAD(folder, distributed_config=config, attn_implementation="eager")
         down = model.model.layers[0].mlp.down_proj
         weight = down.weight
         dg.nn.parallelize(model, group)

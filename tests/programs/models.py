@@ -3,6 +3,9 @@
 import copy
 import logging.handlers
 import os
+import runpy
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +28,7 @@ from tests.programs.transformer import (
     wait_for_all,
     whole,
 )
+from tests.ranks import ROOT
 
 
 def small(family, **changes):
@@ -149,6 +153,17 @@ def the_share_is_reported(group, numbers):
     assert ["25.0% of the 96 parameters" in text for text in messages] == [True] * (group.rank == 0)
 
 
+def in_fp8(group, numbers):
+    plain = small("llama", tie_word_embeddings=True, num_key_value_heads=1)
+    plain = plain.to(group.device, torch.bfloat16)
+    model = dg.nn.quantize_weights(dg.nn.parallelize(copy.deepcopy(plain), group))
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert model.model.layers[0].self_attn.k_proj.weight.b.shape == (96, 8)
+    with torch.inference_mode():
+        result, expected = (each(prompt(group)).logits.float() for each in (model, plain))
+    assert (result - expected).norm() < 0.1 * expected.norm()
+
+
 def initialising(group, numbers):
     with torch.device("meta"):
         model = dg.nn.parallelize(small("llama"), group)
@@ -246,10 +261,30 @@ def pretrained_folders(group, numbers):
             model = dg.nn.parallelize(small(family, **changes), group)
         dg.nn.load_safetensors(model, folder)
         assert_acts_like(model, plain, group)
+    state = dg.nn.full_state_dict(model)
+    if group.rank == 0:  # one rank alone can save whole weights, or an unsharded model
+        model.save_pretrained(shared_folder("alone"), state_dict=state)
+    torch.manual_seed(0)
+    dg.nn.parallelize(type(plain)(plain.config), group)
+    if group.rank == 0:
+        plain.save_pretrained(shared_folder("alone"))
     with torch.device("meta"):
         model = dg.nn.parallelize(small("gpt_neox", num_hidden_layers=1, vocab_size=9), group)
     with pytest.raises(ValueError, match=r"does not fit the model: .*layers\.1.* is unexpected"):
         dg.nn.load_safetensors(model, folder)
+
+
+def run_example(name, *arguments):
+    path = ROOT / "examples" / f"{name}.py"
+    with mock.patch.object(sys, "argv", [str(path), *map(str, arguments)]):
+        runpy.run_path(str(path), run_name="__main__")
+
+
+def the_generation_example(group, numbers):
+    question = "What is the capital of France?"
+    with mock.patch("builtins.print") as printed:
+        run_example("generate", question, "--model", os.environ["SMOLLM"], "--tokens", 10)
+    assert ["Paris" in call.args[0] for call in printed.call_args_list] == [True] * (not group.rank)
 
 
 def smollm(group, numbers):
@@ -281,6 +316,7 @@ CASES = [
     refusals,
     shared_modules,
     the_share_is_reported,
+    in_fp8,
     initialising,
     sampling,
     state_dicts,
@@ -289,4 +325,4 @@ CASES = [
 ]
 
 if __name__ == "__main__":
-    main([*CASES, smollm])
+    main([*CASES, smollm, the_generation_example])

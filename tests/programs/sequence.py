@@ -69,6 +69,13 @@ def operations(group, numbers):
         assert (scatters.call_count, reductions.call_count) == (4, 4)
 
 
+def capped_logits_stay_divided(group, numbers):
+    _, model = pair("gemma2", group)
+    with spy("all_gather") as copies:
+        model(batch(7, group), labels=batch(7, group))
+    assert copies.call_count == 1
+
+
 def usual_outputs(group, numbers):
     plain, model = pair("gemma2", group)
     tokens = batch(7, group)
@@ -167,7 +174,15 @@ def memory(group, numbers):
     assert share <= 1.2 / group.size
 
 
-CASES = [families, operations, usual_outputs, ways_to_run, compiled, dropout]
+CASES = [
+    families,
+    operations,
+    capped_logits_stay_divided,
+    usual_outputs,
+    ways_to_run,
+    compiled,
+    dropout,
+]
 
 if __name__ == "__main__":
     main([*CASES, memory])

@@ -1,6 +1,7 @@
 """Shards a tiny form of every causal language model in transformers that has a plan, on 2 ranks.
 
-With `--theirs` it also tries transformers' own sharding, and `--only=a,b` chooses models.
+Every fifth is tried with sequence parallelism too. `--all` does that for each, and also tries
+transformers' own sharding and taking that over. `--only=a,b` chooses the models.
 """
 
 import copy
@@ -55,15 +56,27 @@ SPECIAL = {
     "deepseek_v2": EXPERTS,
     "dory": {
         "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"],
-        "n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1,
+        "n_input_layers": 1,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 1,
+        "num_hidden_layers": 4,
     },
     "dots1": EXPERTS,
-    "dots3_note_text": {"per_layer_config": {}},
+    "dots3_note_text": {
+        "swa_head_dim": 16,
+        "swa_qk_nope_head_dim": 8,
+        "head_dim": 16,
+        "swa_num_attention_heads": 4,
+        "swa_num_key_value_heads": 4,
+        "swa_v_head_dim": 16,
+        "swa_q_lora_rank": 32,
+        "swa_kv_lora_rank": 32,
+    },
     "falcon_h1": {"mamba_d_ssm": 128},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
     "kimi_linear": HYBRID,
-    "kolibri1_1": {"index_layers": [3], "kv_source_layers": [0, 1, 2, 3]},
+    "kolibri1_1": {"index_num_heads": 2, "index_layers": [3], "kv_source_layers": [0, 1, 2, 3]},
     "laguna": {"num_attention_heads_per_layer": [4] * 4},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "ministral": {"head_dim": 16},
@@ -75,8 +88,11 @@ SPECIAL = {
         | {"depthwise_separable_out_channel": 32},
     },
     "qwen4_exp_text": {
-        "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16,
-        "indexer_budget": 8, "indexer_compress_ratio": 2,
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
     },
 }
 
@@ -146,19 +162,24 @@ def verdict(group, shard, expected):
     return max(group.runtime.from_every_rank("a test", outcome[:300]))
 
 
-def by_transformers(group, plain, family):
+def by_us(group, plain, **options):
+    return dg.nn.parallelize(copy.deepcopy(plain), group, **options)
+
+
+def by_transformers(group, plain, family, takes_over):
     if group.rank == 0:
         plain.save_pretrained(shared_folder(family))
     wait_for_all(group)
     options = {"distributed_config": DistributedConfig(tp_size=2), "attn_implementation": "eager"}
-    return type(plain).from_pretrained(shared_folder(family), **options)
+    model = type(plain).from_pretrained(shared_folder(family), **options)
+    return dg.nn.parallelize(model, group) if takes_over else model
 
 
 def sweep(group, numbers):
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     ours, divided = {}, {}
-    for family in families():
+    for index, family in enumerate(families()):
         try:
             plain = tiny(family).to(group.device)
             expected = results(copy.deepcopy(plain))
@@ -166,25 +187,21 @@ def sweep(group, numbers):
         except Exception as error:
             print(f"{family}: no tiny form: {error!r:.200}", flush=True)
             continue
-        shard = functools.partial(dg.nn.parallelize, copy.deepcopy(plain), group)
-        line = ours[family] = verdict(group, shard, expected)
-        shard = functools.partial(
-            dg.nn.parallelize, copy.deepcopy(plain), group, sequence_parallel=True
-        )
-        divided[family] = verdict(group, shard, expected)
-        line += f" | sequence-parallel {divided[family]}"
-        if "--theirs" in sys.argv:
-            theirs = functools.partial(by_transformers, group, plain, family)
-            line += f" | theirs {verdict(group, theirs, expected):.100}"
-            taken = verdict(
-                group, lambda theirs=theirs: dg.nn.parallelize(theirs(), group), expected
-            )
-            line += f" | taken over {taken:.100}"
+        line = ours[family] = verdict(group, functools.partial(by_us, group, plain), expected)
+        if "--all" in sys.argv or index % 5 == 0:
+            shard = functools.partial(by_us, group, plain, sequence_parallel=True)
+            divided[family] = verdict(group, shard, expected)
+            line += f" | sequence-parallel {divided[family]}"
+        if "--all" in sys.argv:
+            for label, takes_over in ("theirs", False), ("taken over", True):
+                shard = functools.partial(by_transformers, group, plain, family, takes_over)
+                line += f" | {label} {verdict(group, shard, expected):.100}"
         print(f"{family}: {line}", flush=True)
 
     right = sum(outcome == "right" for outcome in ours.values())
     print(f"{len(families())} have a plan, {len(ours)} a tiny form, and {right} are right")
-    print(f"{list(divided.values()).count('right')} are right with sequence parallelism")
+    both = list(divided.values()).count("right")
+    print(f"{both} of {len(divided)} are right with sequence parallelism")
     assert not [pair for pair in (*ours.items(), *divided.items()) if pair[1].startswith("wrong")]
     assert len(ours) >= 0.9 * len(families())
     assert right >= 0.9 * len(ours)

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 import distgemm as dg
 from distgemm import functional
+from distgemm.nn.parameters import gather_state
 from tests.jobs import FOLDER_VARIABLE
 
 VOCABULARY, HEAD_SIZE, HEADS, INTERMEDIATE = 32, 8, 6, 112
@@ -127,7 +128,11 @@ def train(model, batches, group=None, *, autocast=False):
 
 
 def whole(tensor):
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if type(tensor.placements[-1]).__name__ == "_StridedShard":  # which torch 2.11 cannot gather
+        return gather_state({"": tensor})[""].to(tensor.device)
+    return tensor.full_tensor()
 
 
 def assert_same_gradients(model, plain, assert_same=close):
