@@ -23,11 +23,13 @@ from .results import Folding, Results
 class _Reduction(Operands):
     _folding = Folding()
 
-    def sign_reduction(self, collective: Collective, **shared: Any) -> None:
+    def sign_reduction(self, collective: Collective, part: Shape, **shared: Any) -> None:
+        """`part` is the shape of this rank's result."""
         spec, dtype = self.spec, self.a.dtype
         if self.b_is_list:
             raise TypeError(f"b must be one tensor in {spec.operation}, not a list")
         self.check_depth()
+        check_given(self.given, [part])
         if spec.reduce_dtype not in (None, usual := result_dtype(dtype), torch.float32):
             raise TypeError(
                 f"reduce_dtype must be {usual} or torch.float32, not {spec.reduce_dtype!r}"
@@ -47,8 +49,6 @@ class _Reduction(Operands):
     def agreed(
         self, problem: Problem, shared: Shared, ranks: list[Own], shapes: list[list[Shape]]
     ) -> Agreed:
-        for index, rank in enumerate(ranks):
-            check_given(rank.given, shapes[index], f"rank {index}: ")
         depth = (max(rank.a_shape[-1] for rank in ranks),) if self.bs else ()
         task = Task(problem, depth, agreed_variant(shared, ranks, shared.reduce_dtype))
         return Agreed(task, min(rank.sms for rank in ranks), shapes)
@@ -88,7 +88,9 @@ class ReduceScatter(_Reduction):
             )
         by_rows = dim < len(shape) - 1
         self._folding = Folding(dim if by_rows else 0)
-        self.sign_reduction("scatter", dim=dim, sizes=sizes, has_bias=by_rows and bool(self.biases))
+        own = (sizes or split(shape[dim], self.site.ranks))[self.site.rank]
+        part = (*shape[:dim], own, *shape[dim + 1 :])
+        self.sign_reduction("scatter", part, dim=dim, sizes=sizes, has_bias=by_rows and bool(self.biases))
 
     def resolve(self, messages: Messages) -> Agreed:
         shared, ranks = compare(messages)
@@ -126,6 +128,7 @@ class AllReduce(_Reduction):
         has_c = self.c is not None
         self.sign_reduction(
             "all-reduce",
+            self.shape,
             has_bias=bool(self.biases),
             has_c=has_c,
             beta=(1.0 if spec.beta is None else spec.beta) if has_c else None,
