@@ -81,8 +81,8 @@ def gemm(
     """`activation(alpha * a @ b + beta * c + bias)` on one device.
 
     `a` is `[..., K]` and `b` is `[K, N]`, in any layout: for a Linear, pass `weight.T`. Batches
-    and vectors behave as in `torch.matmul`. A list of `b` gives a list of results, except that
-    `activation="swiglu"` turns `b=[gate, up]` into `silu(a @ gate) * (a @ up)`. With
+    and vectors behave as in `torch.matmul`. A list of `b` gives a list of results, except that a
+    gated activation takes `b=[gate, up]`: `"swiglu"` gives `silu(a @ gate) * (a @ up)`. With
     `return_preactivations` that returns `(result, a @ gate, a @ up)`.
 
     Keywords: `bias`, `c`, `alpha`, `beta`, `activation`, `out`, `out_dtype`, `amax`, and for FP8
@@ -90,9 +90,9 @@ def gemm(
     """
     options = {"return_preactivations": True} if return_preactivations else {}
     first = b[0] if isinstance(b, _LISTS) and b else b
-    if isinstance(first, torch.Tensor) and first.dim() != 2 and isinstance(a, torch.Tensor):
-        if first.dim() == 1 or (first.dim() > 2 and a.dim() == 1):
-            return _of_vectors(a, b, -1 if first.dim() == 1 else -2, dict(keywords), options)
+    dims = first.dim() if isinstance(first, torch.Tensor) else 2
+    if dims != 2 and isinstance(a, torch.Tensor) and (dims == 1 or (dims > 2 and a.dim() == 1)):
+        return _of_vectors(a, b, -1 if dims == 1 else -2, dict(keywords), options)
     return _call("gemm", a, b, None, keywords, options)
 
 

@@ -29,7 +29,7 @@ struct Operand {
     int rows, last_rows;
 };
 
-enum Activation : int { kIdentity, kRelu, kGelu, kSilu, kSwiglu };
+enum Activation : int { kIdentity, kRelu, kGelu, kSilu, kGeluTanh, kRelu2 };
 
 struct Epilogue {
     Matrix c;
@@ -180,7 +180,7 @@ struct ExchangeArguments {
     float eps;
 };
 
-struct SwigluArguments {
+struct GatingArguments {
     const u8 *grad, *gate, *up;
     u8* joined;
     u32 vectors, vectors_per_row;  // of 16 bytes, in each input

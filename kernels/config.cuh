@@ -1,4 +1,4 @@
-// One GEMM configuration, from the macros that distgemm/hopper/config.py defines.
+// One GEMM configuration, from the macros that distgemm/gemms/hopper/config.py defines.
 #pragma once
 #include "arguments.cuh"
 
@@ -12,7 +12,7 @@ constexpr Grouping kGrouping = Grouping(DG_GROUPING);
 constexpr bool kHasScales = kForm == kScaled || kForm == kBlockScaled;
 constexpr Type kOutput = DG_OUTPUT;  // in a scatter, the type that is sent
 constexpr Activation kActivation = DG_ACTIVATION;
-constexpr bool kGated = kActivation == kSwiglu;  // half of a tile's columns gate the other half
+constexpr bool kGated = DG_GATED;  // half of a tile's columns gate the other half
 constexpr bool kKeepsPreactivations = DG_KEEPS_PREACTIVATIONS;
 constexpr bool kHasBias = DG_HAS_BIAS, kHasC = DG_HAS_C, kReportsAmax = DG_REPORTS_AMAX;
 constexpr Type kCType = DG_C_TYPE;
@@ -55,7 +55,7 @@ using Accumulators = float[kStrips][kStripColumns / 2];
 constexpr int kPieceColumns = DG_PIECE_COLUMNS;
 constexpr int kScaleBlock = 128, kColumnsPerScale = DG_COLUMNS_PER_SCALE;
 
-// 64 columns and 64 K of a sparse b, as distgemm/sparse.py lays them out.
+// 64 columns and 64 K of a sparse b, as distgemm/spec/sparse.py lays them out.
 constexpr int kSparseValueBytes = 4096, kSparseBlockBytes = kSparseValueBytes + 512;
 
 // An operand's tile in one stage. K-major, it is `extent` rows of 128 bytes. Otherwise it is boxes

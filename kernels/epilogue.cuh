@@ -183,7 +183,7 @@ struct ResultWriter {
                 auto gate = [&](int i) { return values[i]; };
                 auto up = [&](int i) { return values[kStripColumns / 4 + i]; };
                 if constexpr (kKeepsPreactivations) write_to(1, gate), write_to(2, up);
-                write_to(0, [&](int i) { return silu(gate(i)) * up(i); });
+                write_to(0, [&](int i) { return activate(kActivation, gate(i)) * up(i); });
             } else {
                 write_to(tile.panel, [&](int i) { return activate(kActivation, values[i]); });
             }

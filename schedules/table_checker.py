@@ -65,7 +65,8 @@ def check_gather(
 
 def check_reduction(program: Program, grid: Grid, tables: Tables, element_size: int) -> None:
     """Each chunk must get all its tiles or pieces, and its flag must rise with the last."""
-    assert tables.destinations is not None and tables.sums is not None
+    assert tables.destinations is not None
+    assert tables.sums is not None
     chunks = [program.fit(chunk) for chunk in tables.written]
     products = [c for act in program.actions if isinstance(act, Product) for c in act.writes]
     routes, parts = tables.routes.tolist(), Counter[int]()

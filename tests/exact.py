@@ -7,10 +7,21 @@ import os
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 
 import distgemm as dg
 from distgemm.launch import launched_rank, launched_size
 from distgemm.runtime import planner
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x) ** 2,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+}
+GATES = {"swiglu": F.silu, "geglu": F.gelu, "geglu_tanh": ACTIVATIONS["gelu_tanh"]}
 
 
 def pose_as_hosts():

@@ -90,9 +90,8 @@ class MappedTransport(DeviceTransport):
     def install(self, control: arguments.Control) -> None:
         start, words = self.window.start, self.inbox_bytes // 4
         check(cu.cuMemsetD32Async(start, _VACANT, words, self.gpu.stream()))
-        with torch.inference_mode(
-            False
-        ):  # for the matrix that the low-latency kernel sends or gathers
+        # For the matrix that the low-latency kernel sends or gathers.
+        with torch.inference_mode(False):
             self.scratch = torch.empty(self.inbox_bytes // 2, dtype=torch.uint8, device=self.device)
         super().install(control)
 

@@ -171,7 +171,7 @@ class ExchangeArguments(ctypes.Structure):
     ]
 
 
-class SwigluArguments(ctypes.Structure):
+class GatingArguments(ctypes.Structure):
     _fields_ = [*_all(_Pointer, "grad gate up joined"), *_all(c_uint32, "vectors vectors_per_row")]
 
 

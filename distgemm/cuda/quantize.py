@@ -8,9 +8,9 @@ from ..spec.dtypes import name_of
 from ..spec.encoding import SCALE_BLOCK, blocks_in
 from .arguments import TYPES, QuantizeArguments
 from .driver import Device, Kernel, get_device, load_module
+from .gating import suits as _counts_in_vectors
 from .jit import Recipe, cached_cubin
 from .launch import Launch
-from .swiglu import suits as _counts_in_vectors
 
 _THREADS, _VECTOR = 256, 8
 

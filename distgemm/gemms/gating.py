@@ -15,10 +15,10 @@ def backward(
     """
     joined = gate.new_empty((*gate.shape[:-1], 2 * gate.shape[-1]))
     if gate.is_cuda:
-        from ..cuda import swiglu
+        from ..cuda import gating
 
-        if activation == swiglu.ACTIVATION and swiglu.suits(grad, gate, up):
-            swiglu.backward(grad, gate, up, joined)
+        if gating.suits(grad, gate, up):
+            gating.backward(activation, grad, gate, up, joined)
             return joined
     return backward_by_torch(activation, grad, gate, up, joined)
 
@@ -27,7 +27,9 @@ def backward_by_torch(
     activation: str, grad: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, joined: torch.Tensor
 ) -> torch.Tensor:
     of_gate, of_up = joined.tensor_split(2, -1)
-    getattr(torch.ops.aten, ACTIVATIONS[activation].derivative)(grad * up, gate, grad_input=of_gate)
+    function = ACTIVATIONS[activation].function
+    derive = getattr(torch.ops.aten, f"{function.name}_backward")
+    derive(grad * up, gate, **function.options, grad_input=of_gate)
     torch.mul(activate(activation, gate), grad, out=of_up)
     return joined
 

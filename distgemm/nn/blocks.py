@@ -4,14 +4,13 @@ from types import MethodType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from .. import functional
+from ..spec.activations import GATED
+from ..spec.epilogue import activate
 from .forward import Layout, can_share_input, is_hooked, layout_of, marked, multiply
 from .graph import Kind
-
-_GATED = {"swiglu": F.silu}  # the activations that a GEMM can apply to its gate
 
 
 def fuse_gated_mlps(model: nn.Module) -> None:
@@ -38,7 +37,7 @@ def _activation_of(mlp: Any) -> str | None:
             result = twin.forward(x)
     except Exception:  # it needs more than this, so it is another kind of MLP
         return None
-    matches = (name for name, gate in _GATED.items() if torch.equal(result, gate(x) * -x))
+    matches = (name for name in GATED if torch.equal(result, activate(name, x) * -x))
     return next(matches, None) if isinstance(result, torch.Tensor) else None
 
 

@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from .. import functional
 from ..runtime.group import Group, check_group
+from ..spec.activations import GATED
+from ..spec.epilogue import activate
+from ..spec.spec import check_choice
 from .forward import Layout, Sizes, can_share_input, install, linear, multiply
 from .parameters import Loader, local, own_part, shell, wrap
 
@@ -204,7 +206,7 @@ class RowParallelLinear(_ParallelLinear):
 
 
 class GatedMLP(nn.Module):
-    """`down_proj(silu(gate_proj(x)) * up_proj(x))`, in two GEMMs.
+    """`down_proj(silu(gate_proj(x)) * up_proj(x))` or another gated `activation`, in two GEMMs.
 
     The input and the result are this rank's tokens with `sequence_parallel`, and otherwise the same
     on every rank.
@@ -221,8 +223,11 @@ class GatedMLP(nn.Module):
         sequence_dim: int = -2,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        activation: str = "swiglu",
     ) -> None:
         super().__init__()
+        check_choice("activation", activation, GATED)
+        self.activation = activation
         options: dict[str, Any] = {
             "group": group,
             "sequence_parallel": sequence_parallel,
@@ -239,6 +244,7 @@ class GatedMLP(nn.Module):
         cls, gate: nn.Linear, up: nn.Linear, down: nn.Linear, *, group: Group, **options: Any
     ) -> Self:
         """Copies this rank's shards of three Linears that are the same on every rank."""
+        activation = options.pop("activation", "swiglu")
         projections = (
             ColumnParallelLinear.from_linear(gate, group=group, **options),
             ColumnParallelLinear.from_linear(up, group=group, **options),
@@ -246,7 +252,9 @@ class GatedMLP(nn.Module):
         )
         if gate.weight.shape != up.weight.shape or down.in_features != up.out_features:
             raise ValueError(f"{gate}, {up} and {down} do not fit together as gate, up and down")
-        mlp = cls(gate.in_features, gate.out_features, group=group, device="meta")
+        mlp = cls(
+            gate.in_features, gate.out_features, group=group, device="meta", activation=activation
+        )
         mlp.gate_proj, mlp.up_proj, mlp.down_proj = projections
         return mlp.train(gate.training)
 
@@ -254,8 +262,8 @@ class GatedMLP(nn.Module):
         """`sizes` is every rank's number of tokens, if they are not divided by `group.split`."""
         gate, up = self.gate_proj, self.up_proj
         if can_share_input(gate) and can_share_input(up):
-            hidden = multiply([gate, up], x, sizes, activation="swiglu")
+            hidden = multiply([gate, up], x, sizes, activation=self.activation)
         else:
-            hidden = F.silu(gate(x, sizes)) * up(x, sizes)
+            hidden = activate(self.activation, gate(x, sizes)) * up(x, sizes)
         result: torch.Tensor = self.down_proj(hidden, sizes)
         return result

@@ -15,7 +15,7 @@ from ..runtime.call import Agreed, Call, Site
 from ..schedules import SCHEDULES
 from ..schedules.program import Collective
 from ..spec import signature
-from ..spec.activations import ACTIVATIONS
+from ..spec.activations import ACTIVATIONS, GATED
 from ..spec.dtypes import DTYPES, is_fp8, is_supported, name_of, result_dtype
 from ..spec.encoding import PLAIN, Encoding
 from ..spec.frame import Allocation, Frame, misalignment
@@ -137,7 +137,7 @@ class Operands(Call):
                 )
             return widths[:1] * (3 if spec.return_preactivations else 1)
         if spec.return_preactivations:
-            raise ValueError("return_preactivations needs activation='swiglu'")
+            raise ValueError(f"return_preactivations needs a gated activation: {', '.join(GATED)}")
         return widths
 
     def _check_c(self) -> torch.Tensor | None:

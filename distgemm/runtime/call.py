@@ -69,4 +69,4 @@ class Call(ABC):
         aliased: tuple[bool, ...],
         execute: Callable[[Matrices], None],
     ) -> list[torch.Tensor]:
-        """Presents its tensors to `execute` as matrices. Returns the placeholders of its results."""
+        """Presents its tensors to `execute` as matrices. Returns its results' placeholders."""

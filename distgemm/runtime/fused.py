@@ -121,7 +121,8 @@ def _reduction(frame: Frame, round: MappedRound, tiling: Tiling, matrices: Matri
     config = config_for(tiling, variant_of("scatter", loaded.a, loaded.bs, round.dtype, partial, 1))
     grid = config.grid(cluster_count(tiling, round.transport.sms))
     tables = lay_reduction(round.program, grid, size)
-    assert tables.destinations is not None and tables.sums is not None
+    assert tables.destinations is not None
+    assert tables.sums is not None
 
     # Their tensor maps cover the template's rows, so they serve every size.
     if (key := (round.dtype, config.box_row_bytes)) not in round.prepared:

@@ -243,6 +243,7 @@ class Runtime:
             return plan
         return dataclasses.replace(plan, why="; ".join(filter(None, [plan.why, *remarks])))
 
+    @torch.inference_mode(False)  # its views of the group's memory serve calls in any mode
     def _bind(self, call: Call, messages: signature.Messages, aliased: tuple[bool, ...]) -> Bound:
         agreed, transport = call.resolve(messages), self.transport
         task, large = agreed.task, call.result_bytes(agreed)

@@ -12,8 +12,9 @@ from .encoding import PLAIN, Encoding
 
 def activate(activation: str | None, values: torch.Tensor) -> torch.Tensor:
     """For a gated activation, `values` are the gate's."""
-    function = ACTIVATIONS[activation].function
-    return getattr(F, function)(values) if function else values
+    name, _, options, squared = ACTIVATIONS[activation].function
+    values = getattr(F, name)(values, **options) if name else values
+    return values.square() if squared else values
 
 
 class Epilogue(NamedTuple):

@@ -75,10 +75,16 @@ class Explanation:
         return planner.left_out(self._compared)
 
     def _best_options(self) -> Iterator[Option]:
+        plan = self.plan
+        chosen = Option(
+            plan.predicted_seconds, plan.schedule, plan.chunking, plan.kernel, plan.executor
+        )
         for name in SCHEDULES[self._task.problem.collective]:
             found = list(planner.options_for(self._compared, self._setting, name, named=False))
             for executor in dict.fromkeys(option.executor for option in found):
-                yield min((each for each in found if each.executor == executor), key=planner.cost)
+                best = min((each for each in found if each.executor == executor), key=planner.cost)
+                is_chosen = (name, executor) == (plan.schedule, plan.executor)
+                yield chosen if is_chosen else best
 
     def alternatives(self) -> list[Row]:
         """The best of each schedule and way of launching, fastest first."""

@@ -4,12 +4,11 @@ import errno
 import hashlib
 import itertools
 import os
-import tempfile
 
 import pytest
 import torch
 
-from distgemm.cuda import jit, round_kernels, swiglu
+from distgemm.cuda import gating, jit, round_kernels
 from distgemm.gemms.hopper import choice
 from distgemm.gemms.hopper.launch import addressable, variant_of
 from distgemm.gemms.hopper.local import shape_of
@@ -19,7 +18,7 @@ from distgemm.spec.matrices import Matrices
 from tests.commands import assert_refused, output_of
 from tests.ranks import start_python
 
-RECIPE = swiglu.recipe("bfloat16")  # the quickest to compile
+RECIPE = gating.recipe("swiglu", "bfloat16")  # the quickest to compile
 
 
 @pytest.fixture(autouse=True)
@@ -42,13 +41,13 @@ def compiled(monkeypatch):
 
 
 def make_read_only(cache, monkeypatch):
-    def refuse(**keywords):
+    def refuse(*arguments):
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 
     cache.mkdir(exist_ok=True)
     cache.chmod(0o500)
     if os.access(cache, os.W_OK):  # root ignores permissions
-        monkeypatch.setattr(tempfile, "mkstemp", refuse)
+        monkeypatch.setattr(os, "open", refuse)
 
 
 LOAD = f"""
@@ -75,7 +74,7 @@ def test_eight_processes_load_one_valid_kernel(cache, truncated):
 def test_a_read_only_cache_is_read_and_does_not_stop_a_call(cache, compiled, monkeypatch):
     jit.cached_cubin(RECIPE)
     make_read_only(cache, monkeypatch)
-    other = swiglu.recipe("float16")
+    other = gating.recipe("swiglu", "float16")
     assert jit.cached_cubin(RECIPE) == b"a kernel"
     with pytest.warns(UserWarning, match="cannot add to the kernel cache"):
         assert jit.cached_cubin(other) == b"a kernel"
@@ -157,7 +156,7 @@ def test_flags_cover_their_calls(compiled, flags, layout, roles, output, epilogu
         for m in (1, 2, 7, 64)
     }
     assert not missing(config for variant in variants for config in choice.configs_for(variant))
-    assert (swiglu.recipe("bfloat16") in compiled) == (flags == "--training")
+    assert (RECIPE in compiled) == (flags == "--training")
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from distgemm.cuda import quantize, round_kernels, swiglu
+from distgemm.cuda import gating, quantize, round_kernels
 from distgemm.cuda.arguments import TYPES
 from distgemm.cuda.jit import compile_recipe
 from distgemm.gemms.hopper.choice import TILINGS, configs_for
 from distgemm.gemms.hopper.config import Variant
+from distgemm.spec.activations import GATED
 
 # Each role, each form, and the epilogues and layouts that need most registers, with every tiling.
 VARIANTS = [
@@ -35,6 +36,7 @@ SAMPLED = [
     Variant("float16", "float32", "scatter", form="sparse"),
     Variant(form="sparse", activation="swiglu"),
     Variant(form="sparse", c_type="bfloat16"),
+    *(Variant(activation=name) for name in ("relu2", "gelu_tanh", "geglu", "geglu_tanh")),
 ]
 
 
@@ -76,8 +78,9 @@ def test_every_tiling_is_compiled():
     ("sent_type", "capability"), list(zip(TYPES, [(7, 5), (9, 0), (10, 0)], strict=True))
 )
 def test_small_kernels_compile_for_any_gpu(sent_type, capability):
-    for module in (round_kernels, swiglu):
-        assert not complaints(module.recipe(sent_type, capability))
+    assert not complaints(round_kernels.recipe(sent_type, capability))
+    for activation in GATED:
+        assert not complaints(gating.recipe(activation, sent_type, capability))
 
 
 def test_the_quantizing_kernel_compiles():

@@ -6,12 +6,9 @@ import threading
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import distgemm as dg
-from tests.exact import Numbers, assert_exact, product
-
-ACTIVATIONS = {None: lambda x: x, "relu": F.relu, "gelu": F.gelu, "silu": F.silu}
+from tests.exact import ACTIVATIONS, GATES, Numbers, assert_exact, product
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -95,14 +92,27 @@ def test_beta_zero_does_not_read_c(numbers):
     assert_exact(dg.gemm(a, b, c=torch.full_like(a, torch.nan), beta=0), product(a, b))
 
 
-def test_swiglu(numbers):
+@pytest.mark.parametrize("activation", GATES)
+def test_gates(numbers, activation):
     a, pair = numbers(150, 64), [numbers(200, 64).T for _ in range(2)]
     biases = [numbers(200), None]
     gate, up = product(a, pair[0]) + biases[0], product(a, pair[1])
-    results = dg.gemm(a, pair, bias=biases, activation="swiglu", return_preactivations=True)
-    for result, expected in zip(results, (F.silu(gate) * up, gate, up), strict=True):
+    results = dg.gemm(a, pair, bias=biases, activation=activation, return_preactivations=True)
+    for result, expected in zip(results, (GATES[activation](gate) * up, gate, up), strict=True):
         assert_rounded(result, expected)
-    assert torch.equal(dg.gemm(a, pair, bias=biases, activation="swiglu"), results[0])
+    assert torch.equal(dg.gemm(a, pair, bias=biases, activation=activation), results[0])
+
+
+@pytest.mark.parametrize("activation", GATES)
+def test_the_gradients_of_a_gate(numbers, activation):
+    """With identities for weights, the gradient of `a` is that of the gate and of `up`."""
+    a = torch.cat([torch.linspace(-12, 12, 96 * 64).view(96, 64), torch.randn(96, 64)], 1)
+    a = a.to(numbers.device, torch.float16).requires_grad_()
+    pair = torch.eye(128, dtype=a.dtype, device=a.device).chunk(2, 1)
+    seed, wide = numbers(96, 64, dtype=a.dtype), a.detach().double().requires_grad_()
+    dg.gemm(a, pair, activation=activation).backward(seed)
+    (GATES[activation](wide[:, :64]) * wide[:, 64:]).backward(seed.double())
+    torch.testing.assert_close(a.grad.double(), wide.grad, rtol=2e-3, atol=1e-4)
 
 
 def test_list_of_b(numbers):
@@ -128,7 +138,7 @@ def test_repeated_calls_use_their_own_tensors(numbers):
     for _ in range(3):
         test_epilogue(numbers, "relu")
         test_accumulates_into_an_fp32_gradient(numbers)
-        test_swiglu(numbers)
+        test_gates(numbers, "swiglu")
         a, b = numbers(512, 512), numbers(512, 512)
         assert_exact(dg.gemm(a, b, out=torch.empty_like(a)), product(a, b))
         test_out_may_overlap_an_operand(numbers)

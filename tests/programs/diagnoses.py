@@ -37,7 +37,8 @@ def corrupting(least_elements):
 
     def faulty(round, frame, source, chunk):
         if (chunk.sender, chunk.rank) == (0, 1) and source.numel() >= least_elements:
-            source = frame.copy_of(source)
+            frame.copy(changed := torch.empty(source.shape, dtype=source.dtype), source)
+            source = changed
             frame.call(torch.Tensor.zero_, source[-1, -1])
         send(round, frame, source, chunk)
 
@@ -57,7 +58,7 @@ def lost_writes_at_init():
 def one_wrong_element():
     with corrupting(1 << 20):
         (failure,) = failures()
-    assert (failure["check"], failure["summary"].count("WRONG")) == ("links", 1)
+    assert (failure["check"], failure["summary"].count("WRONG")) == ("links", 1), failure
     assert "rank 0 writes to rank 1" in failure["advice"]
     damaged = [pair for pair in failure["details"] if pair["wrong_elements"]]
     assert [(p["sender"], p["receiver"], p["wrong_elements"]) for p in damaged] == [(0, 1, 1)]

@@ -10,10 +10,8 @@ import torch
 import torch.nn.functional as F
 
 import distgemm as dg
-from tests.exact import lopsided, part
+from tests.exact import ACTIVATIONS, lopsided, part
 from tests.programs.operations import main
-
-ACTIVATIONS = {None: lambda values: values, "relu": F.relu, "gelu": F.gelu, "silu": F.silu}
 
 
 def leaves(numbers, *shapes):
@@ -105,7 +103,7 @@ def check_reduction(group, numbers, reduce, dim, activation=None, *, frozen=None
 
 
 def gathers(group, numbers):
-    for dim, activation in [(0, None), (1, "gelu"), (-2, "relu"), (-1, "silu")]:
+    for dim, activation in [(0, None), (0, "relu2"), (1, "gelu"), (-2, "relu"), (-1, "silu")]:
         check_gather(group, numbers, dg.all_gather_gemm, dim, activation)
     check_gather_b(group, numbers, dg.all_gather_gemm, lopsided(9, group.size))
 
@@ -113,8 +111,8 @@ def gathers(group, numbers):
 def reductions(group, numbers):
     for dim, frozen in itertools.product((0, 1, -1), (None, "a", "b")):
         check_reduction(group, numbers, dg.gemm_reduce_scatter, dim, "gelu", frozen=frozen)
-    for frozen in (None, "a", "b"):
-        check_reduction(group, numbers, dg.gemm_all_reduce, None, "silu", frozen=frozen)
+    for frozen, activation in [(None, "silu"), ("a", "gelu_tanh"), ("b", "relu2")]:
+        check_reduction(group, numbers, dg.gemm_all_reduce, None, activation, frozen=frozen)
 
 
 def lists(group, numbers):

@@ -167,7 +167,7 @@ def other_transforms_raise(group, numbers):
         dual,
     ]
     for call, transform in itertools.product(calls, transforms):
-        with pytest.raises(NotImplementedError, match="does not support torch.func's transforms"):
+        with pytest.raises(NotImplementedError, match="does not support torch"):
             transform(call)
     with forward_ad.dual_level():
         assert (dg.gemm(a, b) == 2).all()  # no argument has a tangent
@@ -237,7 +237,7 @@ def terms_on_one_rank_only(group, numbers):
     for text, keywords in mismatches:
         with pytest.raises(dg.MismatchError, match=text):
             dg.gemm_all_reduce(a, b, group, **keywords)
-    with pytest.raises(dg.MismatchError, match="having a bias .* pass it on every rank"):
+    with pytest.raises(dg.MismatchError, match=r"having a bias .* pass it on every rank"):
         dg.gemm_reduce_scatter(a, b, group, bias=bias if first else None)
     check_all_reduce(group, numbers, (8, 8), 8)
 

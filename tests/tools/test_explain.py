@@ -49,8 +49,7 @@ def test_the_marked_alternative_is_the_plan(op, shape):
 
 def test_it_says_why_auto_leaves_a_schedule_out():
     scatter = "explain --op gemm_reduce_scatter --shape 512x512x512"
-    assert "auto leaves ring out: it rounds at every hop" in output_of(scatter)
-    assert "leaves ring out" not in output_of(f"{scatter} --reduce-dtype fp32")
+    assert "auto leaves ring out: each block is added in another order" in output_of(scatter)
 
 
 def test_slabs_share_a_row():

@@ -111,7 +111,7 @@ _SMS_IN_CLUSTERS = {1: 132, 2: 132, 4: 120}
 
 
 class Shape(NamedTuple):
-    """`columns` has the width of each `b`; with swiglu, only the gate's."""
+    """`columns` has the width of each `b`; with a gate, only the gate's."""
 
     rows: int
     columns: tuple[int, ...]

@@ -263,6 +263,7 @@ class KernelConfig:
             "COLUMNS_PER_SCALE": self._columns_per_scale,
             "OUTPUT": f"Type({TYPES.index(variant.output)})",
             "ACTIVATION": f"Activation({code_of(variant.activation)})",
+            "GATED": int(variant.gated),
             "KEEPS_PREACTIVATIONS": int(variant.keeps_preactivations),
             "HAS_BIAS": int(variant.has_bias),
             "HAS_C": int(variant.c_type is not None),

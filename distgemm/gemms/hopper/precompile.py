@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from ...cuda import jit, quantize, round_kernels, swiglu
+from ...cuda import gating, jit, quantize, round_kernels
 from ...cuda.jit import Recipe
 from ...errors import DistGemmError
 from .choice import LARGEST_SENT_TILING, configs_for
@@ -38,7 +38,7 @@ def recipes_for_training(dtype: str, *, bias: bool) -> list[Recipe]:
     of_weights = of_inputs._replace(a_k_major=False)  # only local: a gathered `a` lies along K
     sent = default_sent_type(dtype, dtype)
     of_calls = (variants_for_calls(call, sent) for call in (*forward, of_inputs))
-    return [*recipes_for({of_weights}.union(*of_calls)), swiglu.recipe(dtype)]
+    return [*recipes_for({of_weights}.union(*of_calls)), gating.recipe("swiglu", dtype)]
 
 
 def recipes_for(variants: Iterable[Variant]) -> list[Recipe]:

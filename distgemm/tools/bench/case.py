@@ -119,7 +119,7 @@ class Case:
             raise ValueError("--op mlp takes no --alpha, --beta, --l or --layout")
         if self.gated and (self.n % 2 or self.beta):
             raise ValueError(
-                "swiglu splits N into gate and up, so it needs an even N and no --beta"
+                f"{self.activation} splits N into gate and up, so it needs an even N and no --beta"
             )
         self._check_form()
 

@@ -30,7 +30,7 @@ class Data:
     def __init__(
         self, case: Case, device: torch.device, rank: int, *, mirrored: bool = False
     ) -> None:
-        """If `mirrored`, all ranks have the same operands, and all blocks of the result are alike."""
+        """If `mirrored`, all ranks have the same operands, and the result's blocks are alike."""
         self.case, self.device, self.rank, self._mirrored = case, device, rank, mirrored
         self.dtype = DTYPES[case.result_dtype]
         self.precise = torch.float64 if self.dtype == torch.float32 else torch.float32

@@ -15,6 +15,7 @@ import typer
 from ...cuda.arguments import MAX_RANKS
 from ...launch import launched_size
 from ...schedules import SCHEDULES
+from ...spec.activations import ACTIVATIONS
 from ..bench.case import (
     COLLECTIVES,
     CUTLASS_SCHEDULES,
@@ -43,7 +44,9 @@ Scaling = Annotated[str | None, typer.Option(help="Of FP8: tensor (the default),
 Sparse = Annotated[bool, typer.Option("--sparse", help="With a 2:4 sparse weight.")]
 Layout = Annotated[str, typer.Option(help="nt is x @ W.T, nn is g @ W, tn is g.T @ x; or tt.")]
 Bias = Annotated[bool, typer.Option("--bias", help="Add a bias.")]
-Activation = Annotated[str | None, typer.Option(help="relu, gelu, silu or swiglu.")]
+Activation = Annotated[
+    str | None, typer.Option(help=f"One of {', '.join(filter(None, ACTIVATIONS))}.")
+]
 Schedule = Annotated[str, typer.Option(help="auto, a schedule's name, or CUTLASS's name for it.")]
 Backend = Annotated[str | None, typer.Option(help="hopper, portable or cpu.")]
 Rig = Annotated[str | None, typer.Option(help=f"Use one GPU: {', '.join(RIGS)}.")]
@@ -179,9 +182,8 @@ def check_rig(rig: str | None, cases: Sequence[Case], gpus: int) -> None:
         if rig == "loopback" and (case.op == "mlp" or case.scaling == "block"):
             raise ValueError("--rig loopback cannot show --op mlp or --scaling block")
         # The low-latency kernel deals a row out in pieces of 512 bytes.
-        if rig == "loopback" and case.collective == "all-reduce":
-            if case.n % (256 * case.ranks):
-                raise ValueError("--rig loopback needs an N that 256 times --ranks divides")
+        if rig == "loopback" and case.collective == "all-reduce" and case.n % (256 * case.ranks):
+            raise ValueError("--rig loopback needs an N that 256 times --ranks divides")
         if (case.n if case.columns else case.rows) % case.ranks:
             raise ValueError(
                 f"a rig's ranks are all alike, so --ranks must divide {'MN'[case.columns]}"

@@ -18,7 +18,7 @@ def _in_layout(call: Variant, case: Case, layout: str) -> Variant:
     grouping: Grouping | None = "rows" if case.groups else None
     if grouping and layout == "tn" and case.form == "dense":  # the weights' gradient
         if call.gated:
-            raise ValueError("--groups with --layout tn does not go with swiglu")
+            raise ValueError("--groups with --layout tn does not go with a gated activation")
         grouping = "depth"
     else:
         dataclasses.replace(case, layout=layout)  # which refuses one that the form lacks
@@ -61,7 +61,7 @@ def compile_kernels(
     if reduce_dtype is None:
         sent_type = default_sent_type(usual, output)
     if accumulate and (output != "float32" or ACTIVATIONS[activation].gated):
-        raise ValueError("--accumulate needs an fp32 result, and does not go with swiglu")
+        raise ValueError("--accumulate needs an fp32 result and no gated activation")
     if training and not case.is_plain:
         raise ValueError("--training does not go with FP8, --sparse or --groups")
     if groups and (bias or accumulate or reduce_dtype):

@@ -1,8 +1,8 @@
-// The gradients of silu(gate) * up in one pass, side by side in each row of `joined`.
+// The gradients of activation(gate) * up in one pass, side by side in each row of `joined`.
 #include "activations.cuh"
 
 extern "C" __global__ void __launch_bounds__(DG_THREADS)
-    distgemm_swiglu_backward(const __grid_constant__ SwigluArguments arguments) {
+    distgemm_gating_backward(const __grid_constant__ GatingArguments arguments) {
     constexpr int kCount = 16 / size_of(DG_TYPE), kInFlight = 2;
     using Values = Vector<DG_TYPE, kCount>;
     const u32 width = arguments.vectors_per_row, count = arguments.vectors;
@@ -22,9 +22,10 @@ extern "C" __global__ void __launch_bounds__(DG_THREADS)
         float of_gate[kCount], of_up[kCount];
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
-            const float x = gate[v].get(i), s = sigmoid(x), scaled = grad[v].get(i) * s;
-            of_gate[i] = scaled * up[v].get(i) * fmaf(x, 1 - s, 1);
-            of_up[i] = scaled * x;
+            const float x = gate[v].get(i), share = gate_share(DG_ACTIVATION, x);
+            const float slope = fmaf(x, gate_share_slope(DG_ACTIVATION, x, share), share);
+            of_gate[i] = grad[v].get(i) * up[v].get(i) * slope;
+            of_up[i] = grad[v].get(i) * share * x;
         }
         Values* target =
             reinterpret_cast<Values*>(arguments.joined) + u64(index / width) * width + index;
