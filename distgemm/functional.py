@@ -40,6 +40,8 @@ def _call(
     if _is_autocasting() and b is not NO_WEIGHT and keywords.get("out") is None:  # as in torch
         first = b[0] if isinstance(b, _LISTS) and b else b
         a, b = autocast(a, first.dtype if isinstance(first, SparseWeight) else None), autocast(b)
+    if group is not None and group.invariant:
+        options["invariant"] = True  # unless the keywords say otherwise
     try:
         spec, tensors = describe(operation, a, b, keywords, options, others)
     except (TypeError, ValueError) as error:
@@ -85,8 +87,8 @@ def gemm(
     gated activation takes `b=[gate, up]`: `"swiglu"` gives `silu(a @ gate) * (a @ up)`. With
     `return_preactivations` that returns `(result, a @ gate, a @ up)`.
 
-    Keywords: `bias`, `c`, `alpha`, `beta`, `activation`, `out`, `out_dtype`, `amax`, and for FP8
-    operands `a_scale` and `b_scale`. `b` may come from `sparsify`.
+    Keywords: `bias`, `c`, `alpha`, `beta`, `activation`, `out`, `out_dtype`, `amax`, `invariant`,
+    and for FP8 operands `a_scale` and `b_scale`. `b` may come from `sparsify`.
     """
     options = {"return_preactivations": True} if return_preactivations else {}
     first = b[0] if isinstance(b, _LISTS) and b else b
@@ -221,16 +223,25 @@ def all_reduce(
     rms_norm: torch.Tensor | None = None,
     eps: float = 1e-6,
     out: torch.Tensor | None = None,
+    invariant: bool | None = None,
 ) -> Any:
     """The sum over ranks of `x`, plus `c`, with the same bits on every rank.
 
     With a weight for `rms_norm` it returns `(normed, summed)`. The sum counts once in the loss.
     """
+    check_group(group)
     if c is None and rms_norm is None and out is None and isinstance(x, torch.Tensor):
-        check_group(group)
-        return replicas.all_reduce(x, group)
+        return replicas.all_reduce(x, group, group.invariant if invariant is None else invariant)
     options, others = ({}, []) if rms_norm is None else ({"eps": eps}, [("rms_norm", rms_norm)])
-    return _call("all_reduce", x, NO_WEIGHT, group, {"c": c, "out": out}, options, others)
+    return _call(
+        "all_reduce",
+        x,
+        NO_WEIGHT,
+        group,
+        {"c": c, "out": out, "invariant": invariant},
+        options,
+        others,
+    )
 
 
 def replicated_gemm(a: torch.Tensor, b: Weights, group: Group, **keywords: Unpack[Keywords]) -> Any:

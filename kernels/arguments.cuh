@@ -37,6 +37,7 @@ struct Epilogue {
     u32* amax;  // if it is there, it is raised to the bits of the results' largest magnitude
     float alpha, beta;
     Activation activation;
+    int pairwise, rounds_total;  // the sums between ranks continue the tree of leaves.cuh
 };
 
 // Where a rectangle of the product goes: part of a result, or a chunk in some rank's memory.
@@ -71,6 +72,7 @@ struct Sum {
     int vectors_per_row;
     int pieces, piece_vectors;
     int claimed;  // a local word that hands out the pieces
+    int copies;   // its one source goes into the result as it is, in whole vectors
 };
 
 // A chunk of the staged shard that the GEMM itself copies to a peer.

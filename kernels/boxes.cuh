@@ -13,7 +13,7 @@ DG_INLINE u8* sibling_box(u8* own, int warp) {
     return own + (warp - int(threadIdx.x / 32 % 4)) * int(sizeof(Shared::boxes[0]));
 }
 
-DG_INLINE void sync_stagers() { kTransposed ? sync_warpgroup() : __syncwarp(); }
+DG_INLINE void sync_stagers() { kTransposesBoxes ? sync_warpgroup() : __syncwarp(); }
 
 // Stages a strip's `index`-th box of a 16-bit type. `pair(i)` is this thread's i-th two
 // accumulators of the strip, packed.
@@ -22,13 +22,13 @@ DG_INLINE void stage_pairs(u8* box, int index, Pair pair) {
 #pragma unroll
     for (int i = 0; i < kBoxColumns / 4; i += 4) {
         const int first = box_start(index) / 4 + i;
-        const u8* target = kTransposed
+        const u8* target = kTransposesBoxes
                                ? sibling_box(box, i / 4) +
                                      box_offset(lane() / 16 * 8 + lane() % 8,
                                                 threadIdx.x / 32 % 4 * 32 + lane() / 8 % 2 * 16)
                                : box + box_offset(lane() % 16, 8 * i + lane() / 16 * 16);
-        store_matrices<kTransposed>(shared_address(target), {pair(first), pair(first + 1),
-                                                             pair(first + 2), pair(first + 3)});
+        store_matrices<kTransposesBoxes>(
+            shared_address(target), {pair(first), pair(first + 1), pair(first + 2), pair(first + 3)});
     }
 }
 

@@ -38,6 +38,14 @@ constexpr int kConsumerRegisters = DG_CONSUMER_REGISTERS;
 constexpr bool kTransposed = kForm == kSparse;
 constexpr int kColumnShares = kTransposed ? kTeamWarps / 4 : 1;
 
+// The host may swap dense operands too, because tiles' columns come in steps of 8 and their rows
+// only in steps of 64. The kernel then sees the transposed product, but for storing it.
+constexpr bool kSwapped = DG_SWAPPED, kTransposesBoxes = kTransposed || kSwapped;
+
+// With an invariant order, how many of its leaves the product has. See leaves.cuh.
+constexpr int kLeaves = DG_LEAVES;
+constexpr bool kRoundsLeaves = DG_ROUNDS_LEAVES;
+
 // A warpgroup accumulates strips of 64 rows. Each warp stores 16 of them, in boxes of one swizzle
 // width.
 constexpr int kStrips = kTileM * kColumnShares / (16 * kTeamWarps);
@@ -80,8 +88,13 @@ static_assert(kGrouping == kUngrouped || (kTeams == 1 && kSplits == 1 && kRole =
               "only the loader knows a group's tiles");
 static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <= 512, "setmaxnreg would hang");
 static_assert(kTeams == 1 || kSplits == 1, "split K needs all consumers on one tile");
-static_assert(kRole != kScatter || kSlots == kStrips * kBoxesPerStrip,
-              "a sent tile is staged whole");
+static_assert(kRole != kScatter || kHeldBoxes > 0 || kSlots == kStrips * kBoxesPerStrip,
+              "a sent tile is held or staged whole, so that a busy link stalls no consumer");
+static_assert(kTeamWarps % kSplits == 0, "each split totals as many warps");
+static_assert(kLeaves == 1 || (kStrips == 1 && kTeams == 1 && kHeldBoxes == 0),
+              "the tree's held sums take those registers");
+static_assert(!kSwapped || (kSplits == 1 && kBoxRowBytes == 128 && kOutput != kFp32),
+              "four warps transpose 64 rows together");
 
 // Where, within the tile, a strip of a team's warp's warpgroup starts; and that warp's 16 rows.
 DG_INLINE int first_row(int team_warp, int strip) {

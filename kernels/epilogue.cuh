@@ -7,6 +7,7 @@
 #include "activations.cuh"
 #include "boxes.cuh"
 #include "tiles.cuh"
+#include "trace.cuh"
 
 DG_INLINE int across(int i) { return lane() / 4 + 8 * (i / 2 % 2); }
 DG_INLINE int along(int i) { return 8 * (i / 4) + 2 * (lane() % 4) + i % 2; }
@@ -101,33 +102,58 @@ DG_INLINE void add_c(float (&strip)[kStripColumns / 2], const Epilogue& epilogue
 // the next tile's first steps: the tensor cores then idle only for the packing.
 struct ResultWriter {
     const GemmArguments& arguments;
+    Shared& shared;
     u8 (&slots)[kSlots][kBoxBytes];
-    const int team_warp;
+    const int team, team_warp;
     const bool spoils;  // then every result is NaN
-    int next_slot = 0;
+    SlotCursor cursor;
     bool holds_tile = false;
     u32 largest = 0;
     Tile held_tile;
     u32 held[kStrips][kStoredColumns / 4];
 
     template <class Stage>
-    DG_INLINE void write_box(int output, const Tile& tile, int strip, int box, Stage stage) {
+    DG_INLINE void hand_to_sender(Stage stage) {
+        if (cursor.starts_batch()) {
+            const u64 start = trace_clock();
+            shared.boxes_sent[cursor.barrier(team)].wait(cursor.parity ^ 1);
+            trace_wait(team_warp == 0 && lane() == 0, kWholeWarp, kAwaitingSender, start, 0, 0);
+        }
+        stage(slots[cursor.slot]);
+        if (cursor.ends_batch()) {
+            fence_async_shared();
+            __syncwarp();
+            if (lane() == 0) shared.boxes_staged[cursor.barrier(team)].arrive();
+        }
+    }
+
+    template <class Stage>
+    DG_INLINE void store(int output, const Tile& tile, int strip, int box, Stage stage) {
         if (lane() == 0) wait_stores_read<kSlots - 1>();
         sync_stagers();
-        stage(slots[next_slot]);
+        stage(slots[cursor.slot]);
         fence_async_shared();
         sync_stagers();
         const Destination& destination = arguments.d[output];
         const int rows = kGrouping == kGroupsOfRows ? tile.end : destination.matrix.rows;
-        const int top = tile.row + strip_row(team_warp, strip);
-        const int left = tile.column + first_column(team_warp) + box_start(box);
-        store_box(destination, rows, slots[next_slot], top, left,
+        const int column = tile.column + first_column(team_warp) + box_start(box);
+        const int top = kSwapped ? column + team_warp % 4 * 16 : tile.row + strip_row(team_warp, strip);
+        const int left = kSwapped ? tile.row + first_row(team_warp, strip) : column;
+        store_box(destination, rows, slots[cursor.slot], top, left,
                   kGrouping == kGroupsOfRows ? 0 : tile.batch);
         if (lane() == 0) commit_stores();
         if (kReportsAmax && !(kGated && output > 0))
-            largest = max(largest, largest_in_box(slots[next_slot], rows - top,
+            largest = max(largest, largest_in_box(slots[cursor.slot], rows - top,
                                                   destination.matrix.columns - left));
-        next_slot = (next_slot + 1) % kSlots;
+    }
+
+    template <class Stage>
+    DG_INLINE void write_box(int output, const Tile& tile, int strip, int box, Stage stage) {
+        if constexpr (kRole == kScatter)
+            hand_to_sender(stage);
+        else
+            store(output, tile, strip, box, stage);
+        cursor.advance();
     }
 
     DG_INLINE void write_held_box(int index) {
@@ -156,17 +182,17 @@ struct ResultWriter {
 #pragma unroll
         for (int index = 0; index < kHeldBoxes; ++index) write_held_box(index);
         if constexpr (kReportsAmax) report_amax(arguments.epilogue.amax, largest);
-        if (lane() == 0) wait_stores_read<0>();
+        if (kRole != kScatter && lane() == 0) wait_stores_read<0>();
     }
 
     DG_INLINE void write(Accumulators& accumulators, const Bias& bias, const Tile& tile) {
         const Epilogue& epilogue = arguments.epilogue;
         const float alpha = spoils ? __uint_as_float(0x7fffffff) : epilogue.alpha;
-        if (alpha != 1) {
+        if (kRole != kScatter && alpha != 1) {  // a scatter's epilogue follows its sums
 #pragma unroll
             for (auto& strip : accumulators)
 #pragma unroll
-                for (float& value : strip) value *= alpha;
+                for (float& value : strip) value = __fmul_rn(value, alpha);
         }
         if constexpr (kHasBias) bias.add_to(accumulators);
 #pragma unroll

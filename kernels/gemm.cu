@@ -4,6 +4,7 @@
 // may push the shard; in a scatter warp 1 sends, and the others add what has arrived. The other
 // warpgroups consume: they multiply, and write or stage the tiles.
 #include "epilogue.cuh"
+#include "leaves.cuh"
 #include "loader.cuh"
 #include "mainloop.cuh"
 #include "pusher.cuh"
@@ -17,7 +18,8 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
     const int team = kTeams > 1 ? warp / kTeamWarps : 0, team_warp = warp % kTeamWarps;
     int steps = k_steps(arguments);
     const Seat seat = Seat::mine();
-    ResultWriter writer{arguments, shared.boxes[warp], team_warp, has_bad_offsets(arguments)};
+    ResultWriter writer{arguments, shared, shared.boxes[warp],
+                        team, team_warp, has_bad_offsets(arguments)};
     Accumulators accumulators;
     Cursor cursor;
     cursor.skip(team * steps);
@@ -39,35 +41,23 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
             if constexpr (kHasBias) bias.fetch(arguments.epilogue, tile, team_warp);
         };
         trace_start(team_warp == 0, index, kMultiplying);
-        multiply(accumulators, shared, cursor, steps, team_warp, seat, early, late);
+        add_leaves<kOwnLeaves>(accumulators[0], 0, [&](int leaf) {
+            auto if_last = [&](Tile current) {
+                if (leaf == kOwnLeaves - 1) late(current);
+            };
+            multiply(accumulators, shared, cursor, steps / kOwnLeaves, team_warp, seat, early, if_last);
+        });
         trace_end(team_warp == 0, index, kMultiplying, tile.row, tile.column);
         trace_start(team_warp == 0, index, kWriting);
         if constexpr (kForm == kScaled)
             apply_tile_scales(accumulators[0], shared, team_warp, parity);
         if constexpr (kTeams > 1) cursor.skip(steps);
         if constexpr (kSplits > 1) total_splits(accumulators, shared, team_warp, seat, parity);
-        if constexpr (kRole == kScatter)
-            hand_to_sender(accumulators, shared, team, team_warp, seat.owns(team_warp), parity);
-        else if (seat.owns(team_warp))
-            writer.write(accumulators, bias, tile);
+        if constexpr (kLeaves == 8) round_leaf(accumulators[0]);  // as a two-shot total is
+        if (seat.owns(team_warp)) writer.write(accumulators, bias, tile);
         trace_end(team_warp == 0, index, kWriting, tile.row, tile.column);
     }
     writer.finish();
-}
-
-// These warps never outstay the CTA's tiles, so a scatter waits for no other CTA or rank here.
-DG_INLINE void run_adder(const GemmArguments& arguments, const Shared& shared) {
-    auto leave = [&] { return shared.all_sent != 0; };
-    auto await = [&](const Wait& wait) {
-        const u32* flag = arguments.tables.control->word(wait.flag);
-        while (peek(flag) == 0) {
-            if (leave()) return;
-            __nanosleep(300);
-        }
-        acquire(flag);
-    };
-    work_on_sums<kOutput>(arguments.tables, arguments.epilogue, arguments.d[0].matrix, await,
-                          leave);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClusterSize, 1, 1)
@@ -99,7 +89,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClus
             if (warp == 1)
                 run_sender(arguments, shared);
             else
-                run_adder(arguments, shared);
+                work_on_sums<kOutput>(arguments.tables, arguments.epilogue, arguments.d[0].matrix,
+                                      SpareWarp{shared.all_loaded});
         }
     } else {
         if constexpr (kConsumers > 1) grow_registers<kConsumerRegisters>();

@@ -90,8 +90,8 @@ DG_INLINE void run_loader(const GemmArguments& arguments, Shared& shared) {
         if constexpr (kRole == kGather) gate.start(listed_tile(arguments, index, seat));
 #pragma unroll 1
         for (int position = seat.split; position < positions; position += kSplits) {
-            if constexpr (kRole == kGather) gate.reach(position);
             const int block = walk.block_at(position);
+            if constexpr (kRole == kGather) gate.reach(kLeaves > 1 ? block : position);
             shared.stage_emptied[cursor.stage].wait(cursor.parity ^ 1);
             if constexpr (kGrouping != kUngrouped) shared.steps[cursor.stage] = positions;
             if (position + kSplits >= positions)
@@ -101,6 +101,7 @@ DG_INLINE void run_loader(const GemmArguments& arguments, Shared& shared) {
         }
     }
     if constexpr (kRole == kGather) admit_next_kernel();
+    if constexpr (kRole == kScatter) shared.all_loaded = 1;
     if constexpr (kGrouping != kUngrouped) {
         shared.stage_emptied[cursor.stage].wait(cursor.parity ^ 1);
         shared.steps[cursor.stage] = 0;

@@ -12,7 +12,7 @@
 // The last warp of each block does none of this, but checks that the ranks are in the same round.
 #include "inbox.cuh"
 #include "row_sums.cuh"
-#include "sums.cuh"
+#include "totals.cuh"
 
 enum Mode : int { kOneShot, kTwoShot, kScatter, kGather };
 enum Verdict : int { kPending, kInStep, kFailed };
@@ -173,7 +173,6 @@ struct Worker {
         return parcel;
     }
 
-    // In rank order, in fp32.
     DG_INLINE void add_parts(const Place& place, Values& totals) const {
         constexpr int kInFlight = DG_IN_FLIGHT;
 #pragma unroll
@@ -194,13 +193,10 @@ struct Worker {
                 return missing;
             });
 #pragma unroll
-            for (int i = 0; i < kInFlight; ++i) {
-                if (i >= count) break;
+            for (int i = 0; i < kInFlight && i < count; ++i)
                 if (i != own) vacate(inbox(start + i, place.offset));
-                const auto terms = parts[i].values<kWire>();
-#pragma unroll
-                for (int j = 0; j < kCount; ++j) totals[j] += terms.get(j);
-            }
+            add_terms<kInFlight>(totals, count, !kPlain && arguments.epilogue.pairwise,
+                                 [&](int i, int j) { return parts[i].values<kWire>().get(j); });
             if (!complete)
 #pragma unroll
                 for (float& total : totals) total = __uint_as_float(0x7fffffff);

@@ -44,13 +44,21 @@ DG_INLINE void multiply(Accumulators& accumulators, Shared& shared, Cursor& curs
         previous_stage = stage;
     };
     run_step(0, false);
+    // A link takes boxes slowly, so a scatter spreads them over two thirds of the tile.
+    const int spacing = kRole == kScatter && kHeldBoxes > 0 ? 2 * steps / (3 * kHeldBoxes) + 1 : 1;
 #pragma unroll
     for (int box = 0; box < kHeldBoxes; ++box) {
         early(box);
-        if (box + 1 < steps) run_step(box + 1, true);
+        if constexpr (kRole == kScatter) {
+#pragma unroll 1
+            for (int step = box * spacing + 1; step < min(steps, (box + 1) * spacing + 1); ++step)
+                run_step(step, true);
+        } else if (box + 1 < steps) {
+            run_step(box + 1, true);
+        }
     }
 #pragma unroll 1
-    for (int step = kHeldBoxes + 1; step < steps; ++step) run_step(step, true);
+    for (int step = kHeldBoxes * spacing + 1; step < steps; ++step) run_step(step, true);
     const Tile tile = shared.tiles[previous_stage];
     late(Tile{uniform(tile.row), uniform(tile.column), uniform(tile.panel), uniform(tile.batch)});
     wait_for_wgmma<0>();

@@ -8,14 +8,18 @@
 //   turn_granted       the other team                    a ping-pong team
 //   partials_arrived   the warp's twins in other CTAs    the warp that owns a strip (split K)
 //   partials_read      the owning warp                   its twins
-//   tile_staged        a team                            sender (scatter)
-//   tile_sent          sender                            that team
+//   boxes_staged       a team                            sender (scatter)
+//   boxes_sent         sender                            that team
 #pragma once
 #include "config.cuh"
 #include "ptx.cuh"
 
 constexpr int kOwnedWarps = (kTeamWarps + kSplits - 1) / kSplits;
 constexpr int kPartialBytes = 32 * sizeof(Accumulators);
+
+// A sender gets a held tile box by box, and any other at once.
+constexpr int kSlotsPerBatch = kHeldBoxes > 0 ? 1 : kSlots;
+constexpr int kBatches = kRole == kScatter ? kTeams * kSlots / kSlotsPerBatch : 1;
 
 struct Stage {
     alignas(1024) u8 a[LayoutA::kBytes];
@@ -52,25 +56,25 @@ struct Shared {
     Scales scales[kForm == kBlockScaled ? kStages : 1];
     Barrier scales_filled, scales_emptied;
     Barrier stage_filled[kStages], stage_emptied[kStages];
-    Barrier turn_granted[kTeams], tile_staged[kTeams], tile_sent[kTeams];
+    Barrier turn_granted[kTeams], boxes_staged[kBatches], boxes_sent[kBatches];
     Barrier partials_arrived[kTeamWarps], partials_read[kTeamWarps];
     PendingWaits pending;
-    volatile u32 all_sent;
+    volatile u32 all_loaded;
 
     DG_INLINE void init() {
         for (Barrier& barrier : stage_filled) barrier.init(kForm == kBlockScaled ? 1 + 32 : 1);
         for (Barrier& barrier : stage_emptied) barrier.init(kTeamWarps * kSharers);
-        for (int team = 0; team < kTeams; ++team) {
-            if constexpr (kTeams > 1) turn_granted[team].init(kTeamWarps);
-            if constexpr (kRole == kScatter) tile_staged[team].init(kTeamWarps);
-            if constexpr (kRole == kScatter) tile_sent[team].init(1);
+        for (int team = 0; kTeams > 1 && team < kTeams; ++team) turn_granted[team].init(kTeamWarps);
+        for (int batch = 0; kRole == kScatter && batch < kBatches; ++batch) {
+            boxes_staged[batch].init(kOwnedWarps);
+            boxes_sent[batch].init(1);
         }
         for (int warp = 0; kSplits > 1 && warp < kTeamWarps; ++warp) {
             partials_arrived[warp].init(1);
             partials_read[warp].init(1);
         }
         if constexpr (kForm == kScaled) scales_filled.init(32), scales_emptied.init(kTeamWarps);
-        pending.passed = 0, all_sent = 0;
+        pending.passed = 0, all_loaded = 0;
         fence_barrier_init();
     }
 };
@@ -88,6 +92,19 @@ struct Cursor {
     DG_INLINE void skip(u32 steps) {
         parity ^= (stage + steps) / kStages % 2;
         stage = (stage + steps) % kStages;
+    }
+};
+
+// A place in a warp's ring of slots.
+struct SlotCursor {
+    u32 slot = 0, parity = 0;
+
+    DG_INLINE bool starts_batch() const { return slot % kSlotsPerBatch == 0; }
+    DG_INLINE bool ends_batch() const { return (slot + 1) % kSlotsPerBatch == 0; }
+    DG_INLINE int barrier(int team) const { return (team * kSlots + slot) / kSlotsPerBatch; }
+
+    DG_INLINE void advance() {
+        if (++slot == kSlots) slot = 0, parity ^= 1;
     }
 };
 

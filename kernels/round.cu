@@ -88,7 +88,8 @@ extern "C" __global__ void __launch_bounds__(DG_THREADS)
     const int warps = gridDim.x * DG_THREADS / 32;
     for (int piece = (blockIdx.x * DG_THREADS + threadIdx.x) / 32; piece < arguments.sum.pieces;
          piece += warps)
-        add_piece<DG_WIRE>(nullptr, arguments.sum, piece, arguments.epilogue, arguments.result);
+        add_pieces<DG_WIRE, 8>(nullptr, arguments.sum, piece, 1, arguments.epilogue,
+                               arguments.result);
 }
 
 DG_INLINE void fill_with_nan(const Matrix& output) {
@@ -103,10 +104,11 @@ extern "C" __global__ void __launch_bounds__(DG_THREADS, 3)
     distgemm_finish(const __grid_constant__ FinishArguments arguments) {
     const Tables& tables = arguments.tables;
     Control* control = arguments.arrivals.control;
+    // Only a fused GEMM leaves sums. They depend on its flags, so they need not wait for its end.
+    if (tables.sum_count > 0)
+        work_on_sums<DG_WIRE>(tables, arguments.epilogue, arguments.outputs[0],
+                              WholeBlock<DG_THREADS>{});
     follow_previous_kernel(true);
-    work_on_sums<DG_WIRE>(
-        tables, arguments.epilogue, arguments.outputs[0],
-        [=](const Wait& wait) { wait_for_flag(control, wait); }, [] { return false; });
     // Nothing may still be on its way here when the next round clears the flags.
     if (blockIdx.x == gridDim.x - 1) wait_for_flags(arguments.arrivals);
 

@@ -2,8 +2,9 @@
 #include "flags.cuh"
 #include "pipeline.cuh"
 
-// Split K: the owning warp adds its twins' accumulators to its own, in a fixed order, through
-// distributed shared memory. `parity` alternates from tile to tile.
+// Split K: the owning warp adds its twins' accumulators to its own, through distributed shared
+// memory. It adds pairwise, which gives the same bits whichever of them is the owner.
+// `parity` alternates from tile to tile.
 DG_INLINE void total_splits(Accumulators& accumulators, Shared& shared, int warp, Seat seat,
                             u32 parity) {
     constexpr int kQuads = kTileN / 8, kSpacing = kPartialBytes / 16;
@@ -23,14 +24,18 @@ DG_INLINE void total_splits(Accumulators& accumulators, Shared& shared, int warp
     }
     if (lane() == 0) shared.partials_arrived[warp].arrive_expecting((kSplits - 1) * kPartialBytes);
     shared.partials_arrived[warp].wait(parity);
-#pragma unroll 1
-    for (int other = 0; other < kSplits - 1; ++other) {
+    auto partial = [&](int distance, int quad) {
+        const int other = owner ^ distance;
+        return inbox[(other - (other > owner)) * kSpacing + quad * 32];
+    };
 #pragma unroll
-        for (int quad = 0; quad < kStrips * kQuads; ++quad) {
-            const float4 partial = inbox[other * kSpacing + quad * 32];
-            float* total = &accumulators[quad / kQuads][quad % kQuads * 4];
-            total[0] += partial.x, total[1] += partial.y, total[2] += partial.z,
-                total[3] += partial.w;
+    for (int quad = 0; quad < kStrips * kQuads; ++quad) {
+        float* total = &accumulators[quad / kQuads][quad % kQuads * 4];
+        const float4 near = partial(1, quad);
+        total[0] += near.x, total[1] += near.y, total[2] += near.z, total[3] += near.w;
+        if constexpr (kSplits == 4) {
+            const float4 u = partial(2, quad), v = partial(3, quad);
+            total[0] += u.x + v.x, total[1] += u.y + v.y, total[2] += u.z + v.z, total[3] += u.w + v.w;
         }
     }
     __syncwarp();

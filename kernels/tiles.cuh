@@ -70,13 +70,15 @@ struct TileWalk {
     DG_INLINE int steps() const {
         if constexpr (kGrouping == kGroupsOfDepth)
             return max(1, (end - start + kTileK - 1) / kTileK);
-        return is_padding() ? 1 : k_steps(arguments);
+        return is_padding() ? kLeaves : k_steps(arguments);
     }
 
     // A short split and padding get a block beyond either end, which is zeros.
     DG_INLINE int block_at(int position) const {
         const int blocks = kGrouping == kGroupsOfDepth ? steps() : arguments.k_blocks;
         if (is_padding() || (kSplits > 1 && kRole == kGather && position >= blocks)) return blocks;
+        if constexpr (kLeaves > 1)  // splits have whole leaves, and not every other block
+            return position % kSplits * (blocks / kSplits) + position / kSplits;
         if constexpr (kRole != kGather) return position;
         return first_block + position - (first_block + position >= blocks ? blocks : 0);
     }

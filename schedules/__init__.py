@@ -21,6 +21,10 @@ SCHEDULES: dict[Collective, dict[str, Schedule]] = {
     "all-reduce": {"one-shot": one_shot, "two-shot": two_shot, "sequential": sequential},
 }
 
+# In these, one sum adds all ranks' terms of an element.
+INVARIANT = ("rotate", "sequential", "direct", "one-shot", "two-shot")
+NOT_INVARIANT = "it adds the ranks' terms in an order of its own, so it cannot be invariant"
+
 
 def why_only_by_name(schedule: str, problem: Problem, element_size: int) -> str | None:
     """Why `auto` must not take the schedule, if its module has a reason."""

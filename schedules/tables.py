@@ -19,8 +19,7 @@ from .tiles import TILE_K, Grid
 Integers = NDArray[Any]
 Columns = dict[str, Integers]  # named as the fields of the kernels' structures
 
-_VECTORS_PER_PASS = 128  # of a warp over one layer of a sum, in kernels/sums.cuh
-_PASSES_PER_PIECE = 8
+_LOADS_PER_PIECE = 8  # by each lane of a warp, in kernels/sums.cuh
 _NOTHING = np.zeros(0, np.int32)
 
 
@@ -140,7 +139,7 @@ def describe_sum(buffer: Buffer, element_size: int) -> dict[str, int]:
         "sources": buffer.layers,
         "columns": buffer.box.columns,
         "vectors_per_row": buffer.pitch * element_size // 16,
-        "piece_vectors": _VECTORS_PER_PASS * max(1, _PASSES_PER_PIECE // buffer.layers),
+        "piece_vectors": 32 * max(1, _LOADS_PER_PIECE // buffer.layers),
     }
 
 

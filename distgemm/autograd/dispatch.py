@@ -14,6 +14,7 @@ from ..runtime.runtime import check, run_locally
 from ..spec.activations import ACTIVATIONS
 from ..spec.dtypes import is_fp8
 from ..spec.epilogue import activate
+from ..spec.leaves import widened
 from ..spec.spec import Spec
 from .custom_ops import OPS, spec_of
 
@@ -49,7 +50,10 @@ def apply(spec: Spec, tensors: Tensors, group: Group | None) -> Tensors:
         _check_early(spec, tensors, group, differentiates)
         return _apply_functionally(spec, tensors, group, differentiates, _by_custom_op)
     if not differentiates:
-        return _run(spec, tensors, group)
+        if not (spec.invariant and spec.activation):
+            return _run(spec, tensors, group)
+        _check_early(spec, tensors, group, differentiates)
+        return _apply_functionally(spec, tensors, group, differentiates, _run)
     if spec.roles not in ("a,b", "a,b,bias") or tensors[0].itemsize == 1:
         _check_early(spec, tensors, group, differentiates)
     return _apply_functionally(spec, tensors, group, differentiates, _by_autograd)
@@ -128,11 +132,14 @@ def _apply_functionally(
         assert group is not None
         spec = _with_sizes(spec, tensors, group, differentiates)
     if ",out" not in spec.roles and ",amax" not in spec.roles:
-        return (
-            _keeping_inputs(spec, tensors, group, run)
-            if differentiates
-            else run(spec, tensors, group)
-        )
+        if spec.activation is None or not (differentiates or spec.invariant):
+            return run(spec, tensors, group)
+        if not ACTIVATIONS[spec.activation].gated:
+            return _activating_afterwards(spec, tensors, group, run)
+        if spec.return_preactivations or not differentiates:
+            return run(spec, tensors, group)
+        results = run(spec._replace(return_preactivations=True), tensors, group)
+        return [results[0], *results[3:]]
     named = [*zip(spec.roles.split(","), tensors, strict=True)]
     outs = [tensor for name, tensor in named if name.startswith("out")]
     amaxes = [tensor for name, tensor in named if name == "amax"]
@@ -162,21 +169,23 @@ def _with_sizes(spec: Spec, tensors: Tensors, group: Group, differentiates: bool
     return spec._replace(sizes=[extent] * group.size)
 
 
-def _keeping_inputs(
+def _activating_afterwards(
     spec: Spec,
     tensors: Tensors,
     group: Group | None,
     run: Callable[[Spec, Tensors, Group | None], Tensors],
 ) -> Tensors:
-    """An activation's gradient needs its input, which a fused epilogue would not have stored."""
-    if spec.activation is None:
-        return run(spec, tensors, group)
-    if ACTIVATIONS[spec.activation].gated:
-        results = run(spec._replace(return_preactivations=True), tensors, group)
-        return results if spec.return_preactivations else [results[0], *results[3:]]
+    """An activation's gradient needs its input, which a fused epilogue would not have stored.
+
+    An invariant call gives the same bits with and without gradients, so it always comes here.
+    """
     results = run(spec._replace(activation=None, return_amax=False), tensors, group)
     count = len(widths_of(spec, tensors))
-    activated = [activate(spec.activation, result) for result in results[:count]]
+    widens = spec.invariant and results[0].is_cpu
+    activated = [
+        activate(spec.activation, widened(result) if widens else result).to(result.dtype)
+        for result in results[:count]
+    ]
     return [*activated, *results[count:], *([_amax_of(activated)] if spec.return_amax else [])]
 
 

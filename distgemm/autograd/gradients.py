@@ -14,6 +14,7 @@ import torch
 
 from ..gemms import gating
 from ..runtime.group import Group
+from ..spec.leaves import add_columns
 from ..spec.sparse import expand
 from ..spec.spec import Spec, having, index_in
 from . import workarounds
@@ -25,9 +26,9 @@ Gradient = torch.Tensor | None
 
 _gated_backward = define(
     "gated_backward",
-    "(str activation, Tensor grad, Tensor gate, Tensor up) -> Tensor",
+    "(str activation, Tensor grad, Tensor gate, Tensor up, bool invariant) -> Tensor",
     gating.backward,
-    lambda _, grad, gate, up: gate.new_empty((*gate.shape[:-1], 2 * gate.shape[-1])),
+    lambda _, grad, gate, *others: gate.new_empty((*gate.shape[:-1], 2 * gate.shape[-1])),
     collective=False,
 )
 
@@ -58,11 +59,13 @@ class _Product(NamedTuple):
     offs: Sequence[torch.Tensor]
 
     def run(self, name: str, *tensors: torch.Tensor, **options: Any) -> Sequence[torch.Tensor]:
-        return apply(Spec(name, **{"alpha": self.spec.alpha, **options}), tensors, self.group)
+        options = {"alpha": self.spec.alpha, "invariant": self.spec.invariant, **options}
+        return apply(Spec(name, **options), tensors, self.group)
 
-    def multiply(self, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    def multiply(self, a: torch.Tensor, b: torch.Tensor, invariant: bool = False) -> torch.Tensor:
         name, roles = ("grouped_gemm", "a,b,offs") if self.offs else ("gemm", "a,b")
-        return apply(Spec(name, roles, self.spec.alpha), [a, b, *self.offs], None)[0]
+        spec = Spec(name, roles, self.spec.alpha, invariant=invariant)
+        return apply(spec, [a, b, *self.offs], None)[0]
 
     def gradient_of_b(self, grad: torch.Tensor) -> torch.Tensor:
         """Laid out like `b`, or autograd would copy it before it became a weight's `grad`."""
@@ -72,6 +75,9 @@ class _Product(NamedTuple):
         if _is_column_major(self.b):
             return self.multiply(grad.mT, a).mT.sum_to_size(self.b.shape)
         return self.multiply(a.mT, grad).sum_to_size(self.b.shape)
+
+
+_Formula = Callable[[_Product], tuple[Gradient, Gradient]]
 
 
 def _as_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -86,7 +92,8 @@ def _of_local(product: _Product) -> tuple[Gradient, Gradient]:
     """Also with groups, because transposing turns their three kinds into one another."""
     grad, grad_a = product.grad, None
     if product.needs_a:
-        grad_a = product.multiply(grad, product.b.mT).sum_to_size(product.a.shape)
+        invariant = product.spec.invariant and not (product.offs and product.a.dim() == 3)
+        grad_a = product.multiply(grad, product.b.mT, invariant).sum_to_size(product.a.shape)
     return grad_a, product.gradient_of_b(grad) if product.needs_b else None
 
 
@@ -178,6 +185,7 @@ def _of_matrix_gather(
             and product.needs_b
             and not torch.is_grad_enabled()
             and grad.dtype != torch.half
+            and not product.spec.invariant
         ):
             tensors = grad, weight, product.a
             grad_a, a = product.run("scatter_and_regather", *tensors, roles="a,b,shard", **options)
@@ -191,6 +199,7 @@ def _of_matrix_gather(
             dim=1 - dim,
             sizes=sizes,
             column_major=_is_column_major(product.b),
+            invariant=False,
         )
     return grad_a, grad_b
 
@@ -222,13 +231,17 @@ def _joined(spec: Spec, bs: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def _through_norm(
-    grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, eps: float
+    grad: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, spec: Spec
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The gradients of an RMS norm's input and weight."""
+
+    def mean(rows: torch.Tensor) -> torch.Tensor:
+        return add_columns(rows) / x.shape[-1] if spec.invariant else rows.mean(-1, keepdim=True)
+
     wide, grad = x.float(), grad.float()
-    scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    scale = torch.rsqrt(mean(wide.square()) + (spec.eps or 0))
     unit, weighted = wide * scale, grad * weight
-    of_x = scale * (weighted - unit * (weighted * unit).mean(-1, keepdim=True))
+    of_x = scale * (weighted - unit * mean(weighted * unit))
     return of_x.to(x.dtype), _as_rows(grad * unit).sum(0)
 
 
@@ -248,17 +261,34 @@ def _before_epilogue(
 
     if spec.eps is not None:
         (weight,) = having("rms_norm", spec, saved)
-        grad, of_weight = _through_norm(joined(1, 2), saved[-1], weight, spec.eps)
+        grad, of_weight = _through_norm(joined(1, 2), saved[-1], weight, spec)
         return grad if grads[0] is None else grad + grads[0], of_weight
     if spec.activation is None:
         return joined(0, count), None
     derive = gating.differentiable_backward if torch.is_grad_enabled() else _gated_backward
-    grad = derive(spec.activation, joined(0, 1), *saved[-2:])
+    grad = derive(spec.activation, joined(0, 1), saved[-2], saved[-1], spec.invariant)
     return grad if grads[1] is None and grads[2] is None else grad + joined(1, 3), None
 
 
+def _one_by_one(
+    formula: _Formula, product: _Product, bs: Sequence[torch.Tensor]
+) -> tuple[Gradient, Gradient]:
+    """Side by side, the shards of several `b` would lie in an order that the rank count sets."""
+    grads = product.grad.split([b.shape[-1] for b in bs], -1)
+    gathered = [product.grad_gathered, *[None] * len(bs)]
+    of_a, of_bs = zip(
+        *(
+            formula(product._replace(b=b, grad=grad, grad_gathered=of_gathered))
+            for b, grad, of_gathered in zip(bs, grads, gathered, strict=False)
+        ),
+        strict=True,
+    )
+    grad_a = sum(of_a[1:], of_a[0]) if product.needs_a else None
+    return grad_a, torch.cat([grad.mT for grad in of_bs], -2).mT if product.needs_b else None
+
+
 def _backward(
-    formula: Callable[[_Product], tuple[Gradient, Gradient]] | None,
+    formula: _Formula | None,
     ctx: Any,
     needs: Sequence[bool],
     grads: Gradients,
@@ -278,7 +308,11 @@ def _backward(
         a = b.new_empty(()).expand(ctx.a_shape) if saved[0] is None else saved[0]
         grad_gathered = grads[-1 - spec.return_amax] if spec.return_gathered else None
         operands = a, b, grad.to(b.dtype), grad_gathered, needs[0], needs_b
-        grad_a, grad_b = formula(_Product(*operands, spec, ctx.group, having("offs", spec, saved)))
+        product = _Product(*operands, spec, ctx.group, having("offs", spec, saved))
+        if spec.invariant and len(bs) > 1:
+            grad_a, grad_b = _one_by_one(formula, product, bs)
+        else:
+            grad_a, grad_b = formula(product)
     wholes = {"a": grad_a, "x": grad_a, "b": grad_b, "rms_norm": grad_norm}
     if any(having("bias", spec, needs)):
         wholes["bias"] = _as_rows(grad).sum(0)

@@ -15,13 +15,13 @@ from ..spec.spec import Spec
 from .dispatch import BACKWARD, Gradients, apply
 
 
-def all_reduce(x: torch.Tensor, group: Group) -> torch.Tensor:
+def all_reduce(x: torch.Tensor, group: Group, invariant: bool = False) -> torch.Tensor:
     if x.dim() == 0:
-        return all_reduce(x[None], group)[0]
+        return all_reduce(x[None], group, invariant)[0]
     if not is_supported(x.dtype):  # the kernels add in fp32, which would lose digits
         every = apply(Spec("all_gather", "x", sizes=(1,) * group.size), [x[None]], group)[0]
         return every.sum(0, dtype=x.dtype)
-    return apply(Spec("all_reduce", "x"), [x], group)[0]
+    return apply(Spec("all_reduce", "x", invariant=bool(invariant)), [x], group)[0]
 
 
 class _SumGradient(torch.autograd.Function):

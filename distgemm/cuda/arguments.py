@@ -45,7 +45,7 @@ class Epilogue(ctypes.Structure):
         ("bias", Matrix * MAX_PANELS),
         ("amax", _Pointer),
         *_all(c_float, "alpha beta"),
-        ("activation", c_int),
+        *_all(c_int, "activation pairwise rounds_total"),
     ]
 
 
@@ -74,7 +74,8 @@ class Sum(ctypes.Structure):
         ("first_source", _Pointer),
         ("spacing", c_int64),
         *_all(c_int, "sources first_wait waits first_destination destinations"),
-        *_all(c_int, "row column rows columns vectors_per_row pieces piece_vectors claimed"),
+        *_all(c_int, "row column rows columns vectors_per_row pieces piece_vectors"),
+        *_all(c_int, "claimed copies"),
     ]
 
 

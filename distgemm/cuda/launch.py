@@ -60,6 +60,11 @@ def tma_can_store(tensor: torch.Tensor) -> bool:
     return tma_can_load(tensor) and tensor.shape[-1] * tensor.itemsize % 16 == 0
 
 
+def takes_a_copy(result: torch.Tensor, dtype: torch.dtype, epilogue: Epilogue) -> bool:
+    """Whether totals of that type can go into the result as whole vectors, unchanged."""
+    return epilogue.is_identity and result.dtype == dtype and tma_can_store(result)
+
+
 class TensorMap:
     """A tensor map in a kernel's argument or table. It is encoded when it gets its address."""
 
@@ -142,6 +147,8 @@ class Launch:
         field = self.argument.epilogue
         field.alpha, field.beta = epilogue.alpha, epilogue.beta
         field.activation = code_of(epilogue.activation)
+        if epilogue.leaves:
+            field.pairwise, field.rounds_total = True, epilogue.leaves.rounded
         if epilogue.c is not None:
             self.place(field.c, epilogue.c)
         if epilogue.amax is not None:

@@ -4,16 +4,24 @@ import torch
 
 from ..spec.activations import ACTIVATIONS
 from ..spec.epilogue import activate
+from ..spec.leaves import widened
 
 
 def backward(
-    activation: str, grad: torch.Tensor, gate: torch.Tensor, up: torch.Tensor
+    activation: str,
+    grad: torch.Tensor,
+    gate: torch.Tensor,
+    up: torch.Tensor,
+    invariant: bool = False,
 ) -> torch.Tensor:
     """The gradients of `gate` and `up` side by side, in one contiguous `[..., 2 * width]`.
 
     The three tensors have one shape and dtype. `grad` may have any strides.
     """
     joined = gate.new_empty((*gate.shape[:-1], 2 * gate.shape[-1]))
+    if invariant:  # whether the kernel suits depends on the shards' width
+        wide = widened(grad), widened(gate), widened(up)
+        return joined.copy_(backward_by_torch(activation, *wide, wide[0].new_empty(joined.shape)))
     if gate.is_cuda:
         from ..cuda import gating
 
@@ -35,8 +43,11 @@ def backward_by_torch(
 
 
 def differentiable_backward(
-    activation: str, grad: torch.Tensor, gate: torch.Tensor, up: torch.Tensor
+    activation: str, grad: torch.Tensor, gate: torch.Tensor, up: torch.Tensor, invariant: bool
 ) -> torch.Tensor:
+    if invariant:
+        wide = widened(grad), widened(gate), widened(up)
+        return differentiable_backward(activation, *wide, invariant=False).to(gate.dtype)
     gate = gate if gate.requires_grad else gate.detach().requires_grad_()
     activated = activate(activation, gate)
     (of_gate,) = torch.autograd.grad(activated, gate, grad * up, create_graph=True)

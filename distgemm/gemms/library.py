@@ -7,7 +7,9 @@ import torch
 
 from ..spec.encoding import SCALE_BLOCK, Encoding
 from ..spec.epilogue import Epilogue
+from ..spec.leaves import Leaves
 from ..spec.sparse import expand
+from . import exact
 
 
 def multiply(
@@ -29,13 +31,17 @@ def multiply(
     )
     for index, (b, product) in enumerate(zip(bs, products, strict=True)):
         form = _product if encoding.offsets is None else _grouped_product
-        form(a, b, product, encoding.of_panels([index]) if scaled else encoding)
+        form(a, b, product, encoding.of_panels([index]) if scaled else encoding, epilogue.leaves)
     if not direct:
         epilogue.apply(products, outputs)
 
 
 def _grouped_product(
-    a: torch.Tensor, b: torch.Tensor, output: torch.Tensor, encoding: Encoding
+    a: torch.Tensor,
+    b: torch.Tensor,
+    output: torch.Tensor,
+    encoding: Encoding,
+    leaves: Leaves | None,
 ) -> None:
     """Unlike the kernel, this reads the offsets on the host, and so can refuse bad ones."""
     assert encoding.offsets is not None
@@ -50,18 +56,26 @@ def _grouped_product(
             )
     for group, part in enumerate(itertools.starmap(slice, itertools.pairwise(ends))):
         if not of_rows:
-            _product(a[:, part], b[part], output[group], encoding)
+            _product(a[:, part], b[part], output[group], encoding, leaves)
         elif part.stop > part.start:
             scales = tuple(scale[group] for scale in encoding.b_scales)
             own = encoding.within(part, slice(None))._replace(b_scales=scales)
-            _product(a[part], b[group], output[part], own)
+            _product(a[part], b[group], output[part], own, leaves)
     if of_rows:
         output[ends[-1] :].zero_()
 
 
-def _product(a: torch.Tensor, b: torch.Tensor, output: torch.Tensor, encoding: Encoding) -> None:
+def _product(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    output: torch.Tensor,
+    encoding: Encoding,
+    leaves: Leaves | None,
+) -> None:
     if a.shape[-1] == 0:
         output.zero_()
+    elif leaves:
+        output.copy_(exact.multiply(a, b, leaves))
     elif encoding.a_scale is not None:
         _scaled_product(
             a, b, output, encoding.a_scale, *encoding.b_scales, blocked=encoding.blocked

@@ -9,6 +9,7 @@ from ..errors import MismatchError
 from ..runtime.call import Agreed
 from ..runtime.task import Task
 from ..schedules.program import Problem
+from ..schedules.tiles import TILE_K
 from ..spec.encoding import PLAIN, SCALE_BLOCK, blocks_in
 from ..spec.frame import EagerFrame, Frame
 from ..spec.matrices import Matrices
@@ -78,8 +79,9 @@ class AllGatherGemm(Operands):
         gathers_b, dim, a_shape = shared.gather == "b", shared.dim, ranks[0].a_shape
         extents = [rank.b_shape[1] if gathers_b else rank.a_shape[dim] for rank in ranks]
         sizes = agreed_sizes("all_gather_gemm", shared, extents)
-        total, variant = sum(sizes), agreed_variant(shared, ranks, shared.out_dtype)
+        total = sum(sizes)
         depth = total if dim == len(a_shape) - 1 else a_shape[-1]
+        variant = agreed_variant(shared, ranks, shared.out_dtype, leaves := self.leaves_of(depth))
         breadth = words_in_row(depth, shared.blocked) if variant.scaled else depth
         shapes: list[list[Shape]]
         if gathers_b:
@@ -107,7 +109,11 @@ class AllGatherGemm(Operands):
         c_type = shared.out_dtype if has_c else None
         variant = variant._replace(activation=shared.activation, c_type=c_type)
         task = Task(problem, fixed[:1] if variant.gated else fixed, variant, gathers_b)
-        return Agreed(task, min(rank.sms for rank in ranks), shapes, sizes)
+        if leaves:  # the fused kernel starts K at its own shard, and cannot pad what it gathers
+            task = task._replace(
+                fusable=not problem.axis and leaves.are_whole_blocks(depth, TILE_K)
+            )
+        return Agreed(task, min(rank.sms for rank in ranks), shapes, sizes, leaves)
 
     def bind(
         self,
@@ -119,7 +125,7 @@ class AllGatherGemm(Operands):
         assert agreed is not None
         gathers_b, whole = agreed.task.gathers_b, agreed.task.problem.whole
         shapes = agreed.shapes[self.site.rank]
-        results = Results(frame, self, shapes, self._folding, aliased)
+        results = Results(frame, self, shapes, self._folding, aliased, agreed.leaves)
         rows = self._folding.fold(frame, self.a)
         shard = self.bs[0].mT if gathers_b else rows
         matrices = Matrices(rows, self.bs, results.matrices, results.epilogue, shard, gathers_b)

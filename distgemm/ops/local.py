@@ -58,7 +58,8 @@ class Gemm(Operands):
         aliased: tuple[bool, ...],
         execute: Callable[[Matrices], None],
     ) -> list[torch.Tensor]:
-        results = Results(frame, self, self._shapes(), self._folding, aliased)
+        leaves = self.leaves_of(self.a.shape[-1])
+        results = Results(frame, self, self._shapes(), self._folding, aliased, leaves)
         execute(Matrices(self.a, self.bs, results.matrices, results.epilogue))
         return results.publish()
 
@@ -107,6 +108,8 @@ class GroupedGemm(Gemm):
             raise ValueError(
                 "FP8 and lists of b need groups of rows: a [M, K] and b [groups, K, N]"
             )
+        if self.spec.invariant and a.dim() == b.dim() == 2:
+            raise ValueError("groups of K cannot be invariant, because only the GPU knows their K")
         self.encoding = self.encoding._replace(offsets=self.frame.contiguous(offs))
         self._leading = (a.shape[-2],)
         if a.dim() == 3:  # groups of columns are groups of rows in the transposed product

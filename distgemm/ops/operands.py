@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 import torch
 
 from ..comm.agreement import MAX_MESSAGE_BYTES
-from ..gemms.hopper.config import Variant, form_of
+from ..gemms.hopper.config import Variant, default_sent_type, form_of
 from ..runtime.call import Agreed, Call, Site
-from ..schedules import SCHEDULES
+from ..schedules import INVARIANT, NOT_INVARIANT, SCHEDULES
 from ..schedules.program import Collective
 from ..spec import signature
 from ..spec.activations import ACTIVATIONS, GATED
 from ..spec.dtypes import DTYPES, is_fp8, is_supported, name_of, result_dtype
 from ..spec.encoding import PLAIN, Encoding
 from ..spec.frame import Allocation, Frame, misalignment
+from ..spec.leaves import LEAVES, Leaves, leaf_depth
 from ..spec.signature import Messages, Shared
 from ..spec.spec import Layout, Shape, Spec, check_choice, having, index_in
 from .scales import encode_scales
@@ -72,6 +73,11 @@ class Operands(Call):
             raise ValueError("amax must be a float32 tensor of one element")
         if self.outs or self.amax is not None:
             self._check_writes()
+        if spec.invariant and (is_fp8(self.a.dtype) or self.encoding.compressed):
+            raise TypeError(
+                "invariant=True needs dense operands of 16 or 32 bits, because scales and sparse "
+                "blocks do not end where its parts of K do; pass invariant=False"
+            )
         self.check()
 
     @abstractmethod
@@ -85,6 +91,13 @@ class Operands(Call):
 
     def single(self, role: str) -> torch.Tensor | None:
         return self._roles[role][0][1] if self._roles[role] else None
+
+    def leaves_of(self, global_depth: int, sharers: int = 1) -> Leaves | None:
+        """This rank's, if the call is invariant and so many ranks share that K."""
+        if not self.spec.invariant:
+            return None
+        rounded = default_sent_type(name_of(self.a.dtype), name_of(self.out_dtype)) == "bfloat16"
+        return Leaves(LEAVES // sharers, leaf_depth(global_depth), rounded)
 
     def _argument(self, name: str, layout: Layout) -> torch.Tensor:
         may_be_fp8 = name in ("a", "b") or name.startswith("b[")
@@ -217,7 +230,10 @@ class Operands(Call):
         """Makes its `message`, with the fields of `Shared` that are the operation's own."""
         spec, b = self.spec, self.bs[0] if self.bs else self.a
         check_choice("schedule", spec.schedule, ("auto", *SCHEDULES[collective]))
+        if spec.invariant and spec.schedule not in ("auto", *INVARIANT):
+            raise ValueError(f"schedule={spec.schedule!r}: {NOT_INVARIANT}")
         common = {
+            "invariant": spec.invariant,
             "dtype": str(self.a.dtype).removeprefix("torch."),
             "b_dtype": str(b.dtype).removeprefix("torch."),
             "sparse": bool(self.encoding.compressed),
@@ -254,10 +270,15 @@ def compare(messages: Messages) -> tuple[Shared, list[Own]]:
     return shared, [*map(Own._make, ranks)]
 
 
-def agreed_variant(shared: Shared, ranks: Sequence[Own], output: str) -> Variant:
+def agreed_variant(
+    shared: Shared, ranks: Sequence[Own], output: str, leaves: Leaves | None
+) -> Variant:
     """Of the kernel that the ranks plan for."""
     form = form_of(shared.dtype, any(rank.blocked for rank in ranks), shared.sparse)
-    return Variant(shared.dtype, output, form=form)
+    variant = Variant(shared.dtype, output, form=form)
+    return (
+        variant._replace(leaves=leaves.number, rounds_leaves=leaves.rounded) if leaves else variant
+    )
 
 
 def check_given(given: Given, results: Sequence[Shape], where: str = "") -> None:

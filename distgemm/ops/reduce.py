@@ -13,6 +13,7 @@ from ..schedules.program import Collective, Problem, split
 from ..spec.dtypes import name_of, result_dtype
 from ..spec.epilogue import Norm
 from ..spec.frame import Frame
+from ..spec.leaves import LEAVES, Leaves, depths_of_ranks
 from ..spec.matrices import Matrices
 from ..spec.signature import Messages, Shared
 from ..spec.spec import Shape, Spec, check_dim, check_sizes, having
@@ -40,7 +41,33 @@ class _Reduction(Operands):
             sent = name_of(dtype)
         else:
             sent = default_sent_type(name_of(dtype), name_of(self.out_dtype))
+        if spec.invariant and self.bs:
+            sent = self._sent_type_of_subtrees()
         self.sign(collective, reduce_dtype=sent, shape=self.shape, **shared)
+
+    def _sent_type_of_subtrees(self) -> str:
+        """A leaf is rounded to what eight ranks send. Any sum of leaves needs fp32."""
+        if LEAVES % (ranks := self.site.ranks):
+            raise ValueError(
+                f"invariant=True cuts K into {LEAVES} parts, which {ranks} ranks cannot share; "
+                "it needs 1, 2, 4 or 8"
+            )
+        if self.spec.reduce_dtype is not None:
+            raise ValueError(
+                "invariant=True sets how partial sums travel, and takes no reduce_dtype"
+            )
+        usual = default_sent_type(name_of(self.a.dtype), name_of(self.out_dtype))
+        return usual if ranks == LEAVES else "float32"
+
+    def _agreed_leaves(self, depths: list[int]) -> Leaves | None:
+        if not (self.spec.invariant and self.bs):
+            return self.leaves_of(0)
+        if depths != (needed := depths_of_ranks(sum(depths), len(depths))):
+            raise ValueError(
+                f"invariant=True cuts K = {sum(depths)} into {LEAVES} parts, so the ranks must "
+                f"hold {needed} of it, not {depths}"
+            )
+        return self.leaves_of(sum(depths), len(depths))
 
     @property
     def shape(self) -> Shape:
@@ -49,9 +76,10 @@ class _Reduction(Operands):
     def agreed(
         self, problem: Problem, shared: Shared, ranks: list[Own], shapes: list[list[Shape]]
     ) -> Agreed:
-        depth = (max(rank.a_shape[-1] for rank in ranks),) if self.bs else ()
-        task = Task(problem, depth, agreed_variant(shared, ranks, shared.reduce_dtype))
-        return Agreed(task, min(rank.sms for rank in ranks), shapes)
+        leaves = self._agreed_leaves(depths := [rank.a_shape[-1] for rank in ranks])
+        variant = agreed_variant(shared, ranks, shared.reduce_dtype, leaves)
+        task = Task(problem, (max(depths),) if self.bs else (), variant)
+        return Agreed(task, min(rank.sms for rank in ranks), shapes, leaves=leaves)
 
     def bind(
         self,
@@ -61,7 +89,8 @@ class _Reduction(Operands):
         execute: Callable[[Matrices], None],
     ) -> list[torch.Tensor]:
         assert agreed is not None
-        results = Results(frame, self, agreed.shapes[self.site.rank], self._folding, aliased)
+        shapes = agreed.shapes[self.site.rank]
+        results = Results(frame, self, shapes, self._folding, aliased, agreed.leaves)
         rows = self._folding.fold(frame, self.a)
         matrices, others = Matrices(rows, self.bs, results.matrices, results.epilogue), []
         if (shard := self.single("shard")) is not None:
@@ -69,7 +98,9 @@ class _Reduction(Operands):
             matrices = matrices._replace(shard=shard, gathered=others[0])
         if (weight := self.single("rms_norm")) is not None:
             others = [frame.empty(self.shape, self.out_dtype)]
-            norm = Norm(weight, self.spec.eps or 0.0, results.matrix_for(others[0]))
+            norm = Norm(
+                weight, self.spec.eps or 0.0, results.matrix_for(others[0]), self.spec.invariant
+            )
             matrices = matrices._replace(norm=norm)
         execute(matrices)
         return results.publish(*others)

@@ -8,6 +8,7 @@ import torch
 
 from ..spec.epilogue import Epilogue
 from ..spec.frame import Frame
+from ..spec.leaves import Leaves
 from ..spec.spec import Shape
 from .operands import Operands
 
@@ -57,6 +58,7 @@ class Results:
         shapes: Sequence[Shape],
         folding: Folding,
         aliased: Sequence[bool],
+        leaves: Leaves | None,
     ) -> None:
         self._frame, self._call, self._folding, spec = frame, call, folding, call.spec
         self._stand_ins: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -80,7 +82,9 @@ class Results:
             amax = amax.view(1, 1)
         c = None if call.c is None else folding.fold(frame, call.c)
         beta = 1.0 if spec.beta is None else spec.beta
-        self.epilogue = Epilogue(spec.alpha, beta, c, call.biases, spec.activation, amax, encoding)
+        self.epilogue = Epilogue(
+            spec.alpha, beta, c, call.biases, spec.activation, amax, encoding, leaves
+        )
 
     def matrix_for(self, tensor: torch.Tensor, must_stand_in: bool = False) -> torch.Tensor:
         matrix = None if must_stand_in else self._folding.view(tensor)

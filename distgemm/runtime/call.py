@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..spec.frame import Frame
+from ..spec.leaves import Leaves
 from ..spec.matrices import Matrices
 from ..spec.signature import Messages
 from ..spec.spec import Layout, Shape, Spec
@@ -31,6 +32,7 @@ class Agreed(NamedTuple):
     sms: int
     shapes: Sequence[Sequence[Shape]]  # of each rank's results
     sizes: Sequence[int] = ()  # of the shards that are gathered
+    leaves: Leaves | None = None
 
 
 class Call(ABC):

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..gemms.hopper import choice
 from ..gemms.hopper.config import KernelConfig
+from ..gemms.hopper.tilings import config_for
 from ..schedules import SCHEDULES, build_programs, inbox
 from ..schedules.cost import Engine, predict_fused, predict_stepwise
 from ..schedules.program import Chunking, Product, Program
@@ -98,7 +99,9 @@ class Fused(Executor):
     def configs(task: Task, setting: Setting, program: Program) -> list[KernelConfig]:
         """Those worth trying. With none, the program cannot be fused."""
         gathers = task.problem.collective == "gather"
-        if not (task.extents and setting.kernels_reach_peers and (gathers or program.overlaps)):
+        if not (task.extents and task.fusable and setting.kernels_reach_peers):
+            return []
+        if not (gathers or program.overlaps):
             return []
         shape = task.shape(task.problem.whole)
         configs = setting.family.configs(task.fused_variant, shape, setting.sms)
@@ -127,7 +130,7 @@ class Fused(Executor):
             return options
 
         def refitted(option: Option) -> Option:
-            config = choice.config_for(option.kernel, task.fused_variant)
+            config = config_for(option.kernel, task.fused_variant)
             times = [choice.estimate(config, shape, setting.sms) for shape in (exact, rounded)]
             return option._replace(seconds=option.seconds * times[0] / times[1])
 
@@ -145,7 +148,7 @@ def _engine(task: Task, config: KernelConfig, sms: int) -> Engine:
     shape, (height, width) = task.shape(task.problem.whole), choice.cluster_tile(config)
     if task.gathers_b:
         height, width = width, height
-    timing = choice.Timing(config, shape, sms)
+    timing = choice.timing(config, shape, sms)
     return Engine(
         height,
         width,

@@ -9,10 +9,11 @@ import numpy as np
 from ..comm.mapped import MappedRound
 from ..comm.transport import DATA_OFFSET, Round
 from ..cuda import arguments, round_kernels
-from ..cuda.launch import Launch, TensorMap
-from ..gemms.hopper.choice import cluster_count, config_for
+from ..cuda.launch import Launch, TensorMap, takes_a_copy
+from ..gemms.hopper.choice import cluster_count
 from ..gemms.hopper.config import KernelConfig, Tiling
 from ..gemms.hopper.launch import addressable, describe_gemm, size_grid, variant_of
+from ..gemms.hopper.tilings import config_for
 from ..schedules.program import Chunk
 from ..schedules.tables import Integers, Tables, lay_gather, lay_reduction
 from ..schedules.tiles import TILE_K
@@ -138,6 +139,8 @@ def _reduction(frame: Frame, round: MappedRound, tiling: Tiling, matrices: Matri
     for name, column in tables.sums.items():
         if name != "offset":
             sums[name] = column
+    if takes_a_copy(matrices.outputs[0], round.dtype, matrices.epilogue):
+        sums["copies"] = (sums["sources"] == 1) & (sums["destinations"] == 0)
     sums["first_source"] = tables.sums["offset"] * size + round.transport.window.base + DATA_OFFSET
 
     gemm = describe_gemm(config, loaded)

@@ -20,6 +20,7 @@ from ..errors import DistGemmError, PeerTimeout
 from ..gemms.families import FAMILIES
 from ..schedules.cost import CPU_LINK
 from ..schedules.program import split
+from ..spec.spec import check_flag
 from .runtime import Runtime
 from .task import Plan
 
@@ -37,7 +38,10 @@ _groups = weakref.WeakValueDictionary[int, "Group"]()
 class Group:
     """The ranks that share a matrix multiplication. `distgemm.init` makes one."""
 
-    def __init__(self, runtime: Runtime, *, shares_gpus: bool = False) -> None:
+    def __init__(
+        self, runtime: Runtime, *, shares_gpus: bool = False, invariant: bool = False
+    ) -> None:
+        self.invariant = invariant  # the default of its operations
         self.rank: int = runtime.transport.rank
         self.size: int = runtime.transport.size
         self.device: torch.device = runtime.transport.device
@@ -151,13 +155,15 @@ def init(
     backend: str | None = None,
     comm: "Intracomm | None" = None,
     process_group: "ProcessGroup | None" = None,
+    invariant: bool = False,
 ) -> Group:
     """Joins the ranks that the launcher started, or those of `comm` or `process_group`.
 
     A rank takes the GPU of its index on the host unless `device` says otherwise, and makes it
     torch's current one. Every wait for another rank ends after `timeout` seconds. `backend` insists
-    on "hopper", "portable" or "cpu".
+    on "hopper", "portable" or "cpu". `invariant` is the default of the group's operations.
     """
+    check_flag("invariant", invariant)
     if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise ValueError(f"timeout must be a positive, finite number of seconds, not {timeout!r}")
     with contextlib.ExitStack() as undo:
@@ -173,7 +179,7 @@ def init(
         except launch.LaunchError as error:
             raise DistGemmError(f"init: {error}") from error
         undo.pop_all()
-    return Group(runtime, shares_gpus=topology.shares_gpus)
+    return Group(runtime, shares_gpus=topology.shares_gpus, invariant=invariant)
 
 
 def _survey(

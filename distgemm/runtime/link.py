@@ -14,7 +14,7 @@ from ..comm.device import DeviceTransport
 from ..comm.link_check import COLUMNS, FEW_ROWS, only_gather, open_round
 from ..comm.transport import Round
 from ..cuda.jit import cache_directory
-from ..gemms.hopper.choice import LARGEST_SENT_TILING
+from ..gemms.hopper.tilings import LARGEST_SENT_TILING
 from ..schedules.cost import Link
 from ..spec.epilogue import IDENTITY
 from ..spec.frame import Frame

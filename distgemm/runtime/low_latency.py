@@ -41,7 +41,8 @@ def bind(binding: Binding, mode: Mode, matrices: Matrices) -> None:
     launch.place(fields.result, result)
     if matrices.shard is None:
         launch.place_epilogue(matrices.epilogue)
-    if norm := matrices.norm:
+    # This kernel's order for a row's squares depends on how many rows there are.
+    if norm := None if matrices.epilogue.leaves else matrices.norm:
         launch.place(fields.weight, norm.weight)
         launch.place(fields.normed, norm.output)
         fields.eps = norm.eps
@@ -59,6 +60,8 @@ def bind(binding: Binding, mode: Mode, matrices: Matrices) -> None:
         launch(slots)
 
     frame.add(exchange)
+    if norm is None:
+        matrices.normalise(frame)
     if matrices.shard is not None:
         multiply(frame, matrices.with_gathered(result))
         if matrices.gathered is not None:
@@ -71,7 +74,7 @@ def _is_plain(matrices: Matrices, dtype: torch.dtype) -> bool:
     terms = [*matrices.outputs, *([] if epilogue.c is None else [epilogue.c])]
     terms += [norm.weight[None], norm.output] if norm else []
     in_vectors = all(term.dtype == dtype and tma_can_store(term) for term in terms)
-    return in_vectors and epilogue._replace(c=None).is_identity
+    return in_vectors and epilogue._replace(c=None).is_identity and not epilogue.leaves
 
 
 def _in_vectors(frame: Frame, matrix: torch.Tensor) -> torch.Tensor:

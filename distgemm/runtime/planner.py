@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 
-from ..schedules import SCHEDULES, why_only_by_name
+from ..schedules import INVARIANT, NOT_INVARIANT, SCHEDULES, why_only_by_name
 from ..schedules.program import Problem
 from ..schedules.resizing import rounded_up
 from .executors import EXECUTORS
@@ -27,6 +27,8 @@ def left_out(task: Task) -> dict[str, str]:
     """The schedules that `auto` does not consider, and why."""
     names = SCHEDULES[task.problem.collective]
     reasons = {name: why_only_by_name(name, task.problem, task.element_size) for name in names}
+    if task.variant.leaves:
+        reasons |= {name: NOT_INVARIANT for name in names if name not in INVARIANT}
     return {name: reason for name, reason in reasons.items() if reason}
 
 

@@ -5,7 +5,7 @@ import torch
 from ..comm.transport import DATA_OFFSET, Round
 from ..schedules.program import Action, Box, Buffer, Copy, Product, Sum
 from ..schedules.tables import describe_sum, pieces_of
-from ..spec.epilogue import IDENTITY, Epilogue
+from ..spec.epilogue import Epilogue
 from ..spec.frame import Frame
 from ..spec.matrices import Matrices, Multiply
 
@@ -71,7 +71,9 @@ class Steps:
     def _add(self, action: Sum) -> None:
         buffer, program = action.reads[0].buffer, self.round.program
         if action.writes:
-            self.add_layers(buffer, total := self._target_of(action), IDENTITY)
+            self.add_layers(
+                buffer, total := self._target_of(action), self._matrices.epilogue.of_partials()
+            )
             self._deliver(total, action, _in_place(action))
         else:
             region = action.box.slices(program.problem.result(program.rank))
@@ -109,13 +111,14 @@ def add_layers(
         return
     from ..comm.device import DeviceRound
     from ..cuda import arguments, round_kernels
-    from ..cuda.launch import Launch
+    from ..cuda.launch import Launch, takes_a_copy
 
     assert isinstance(round, DeviceRound)
     size, rows = round.dtype.itemsize, buffer.box.rows
     source = round.transport.window.base + DATA_OFFSET + buffer.offset * size
     pieces = pieces_of(rows, fields := describe_sum(buffer, size))
     entry = arguments.Sum(source, rows=rows, pieces=pieces, **fields)
+    entry.copies = buffer.layers == 1 and takes_a_copy(output, round.dtype, epilogue)
     launch = Launch(arguments.AddArguments(entry))
     launch.place(launch.argument.result, output)
     launch.place_epilogue(epilogue)

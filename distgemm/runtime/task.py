@@ -25,6 +25,7 @@ class Task(NamedTuple):
     variant: Variant
     gathers_b: bool = False
     uneven: bool = False  # if `problem` has been rounded: whether the real blocks differ
+    fusable: bool = True
 
     @property
     def sent_type(self) -> str:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from .activations import ACTIVATIONS
 from .encoding import PLAIN, Encoding
+from .leaves import Leaves, add_columns, add_pairwise, widened
 
 
 def activate(activation: str | None, values: torch.Tensor) -> torch.Tensor:
@@ -21,7 +22,8 @@ class Epilogue(NamedTuple):
     """`biases` is empty or has an entry for each `b`.
 
     If it is gated, the outputs are the result and, if they are kept, the two pre-activations.
-    `amax` is raised to the results' largest magnitude. `encoding` goes wherever the product does.
+    `amax` is raised to the results' largest magnitude. `encoding` and `leaves` go wherever the
+    product does.
     """
 
     alpha: float = 1.0
@@ -31,6 +33,7 @@ class Epilogue(NamedTuple):
     activation: str | None = None
     amax: torch.Tensor | None = None
     encoding: Encoding = PLAIN
+    leaves: Leaves | None = None
 
     @property
     def gated(self) -> bool:
@@ -43,7 +46,7 @@ class Epilogue(NamedTuple):
 
     def of_partials(self) -> "Epilogue":
         """For a reduction's products. The rest follows their sum."""
-        return Epilogue(encoding=self.encoding)
+        return Epilogue(encoding=self.encoding, leaves=self.leaves)
 
     def of_panels(self, indices: Sequence[int]) -> "Epilogue":
         """For some of the `b`."""
@@ -60,13 +63,15 @@ class Epilogue(NamedTuple):
 
     def apply(self, products: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         """Finishes fp32 products with torch's operations, overwriting them."""
+        if self.leaves:
+            products = [widened(self.leaves.round(product)) for product in products]
         for index, product in enumerate(products):
             if self.alpha != 1:
                 product.mul_(self.alpha)
-            if self.c is not None:
-                product.add_(self.c, alpha=self.beta)
             if self.biases and (bias := self.biases[index]) is not None:
                 product.add_(bias)
+            if self.c is not None:
+                product.add_(self.c, alpha=self.beta)
         if self.gated:
             gate, up = products
             results = [activate(self.activation, gate) * up, gate, up]
@@ -79,7 +84,10 @@ class Epilogue(NamedTuple):
                 self.amax.copy_(torch.maximum(self.amax, output.abs().amax().float()))
 
     def apply_to_sum(self, layers: torch.Tensor, output: torch.Tensor) -> None:
-        """Adds the layers in order, in fp32."""
+        """Adds the layers in fp32."""
+        if self.leaves:
+            self.apply([add_pairwise(layers.to(torch.float32, copy=True).unbind())], [output])
+            return
         first, *others = layers
         total = first.to(torch.float32, copy=True)
         for layer in others:
@@ -93,9 +101,15 @@ class Norm(NamedTuple):
     weight: torch.Tensor
     eps: float
     output: torch.Tensor
+    invariant: bool = False
 
     def apply(self, result: torch.Tensor) -> None:
-        self.output.copy_(rms_norm(result, self.weight, self.eps))
+        if not self.invariant:
+            self.output.copy_(rms_norm(result, self.weight, self.eps))
+            return
+        wide = widened(result)
+        scale = torch.rsqrt(add_columns(wide * wide) / wide.shape[-1] + self.eps)
+        self.output.copy_(wide * scale * self.weight)
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:

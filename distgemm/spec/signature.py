@@ -35,6 +35,7 @@ class Shared(NamedTuple):
     activation: Any = None
     alpha: Any = None
     schedule: Any = None
+    invariant: Any = None
     reduce_dtype: Any = None
     gather: Any = None
     blocked: Any = None

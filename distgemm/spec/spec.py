@@ -33,6 +33,7 @@ class Keywords(TypedDict, total=False):
     a_scale: torch.Tensor | None
     b_scale: Tensors | None
     amax: torch.Tensor | None
+    invariant: bool | None
 
 
 _KEYWORDS = frozenset(Keywords.__annotations__)
@@ -59,6 +60,7 @@ class Spec(NamedTuple):
     gather: str = "a"
     return_gathered: bool = False
     eps: float | None = None
+    invariant: bool = False
     sparse_shapes: Sequence[int] | None = None  # K and N of each b, which are then blocks
     column_major: bool = False  # lays the result out like the transpose of a weight
     return_amax: bool = False
@@ -120,6 +122,8 @@ def describe(
             options[name] = _number(name, value)
         elif value is None:
             continue
+        elif name == "invariant":
+            options[name] = check_flag(name, value)
         elif name in ("activation", "out_dtype"):
             options[name] = value
         elif name == "bias":
@@ -184,6 +188,12 @@ def _number(name: str, value: object) -> float:
     if type(value) is not float and not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a real number, not {type(value).__name__}")
     return float(value)
+
+
+def check_flag(name: str, value: object) -> bool:
+    if type(value) is not bool:
+        raise TypeError(f"{name} must be True or False, not {value!r:.200}")
+    return value
 
 
 def as_sizes(sizes: Any) -> Shape:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from distgemm.cuda import gating, jit, round_kernels
-from distgemm.gemms.hopper import choice
+from distgemm.gemms.hopper import choice, tilings
 from distgemm.gemms.hopper.launch import addressable, variant_of
 from distgemm.gemms.hopper.local import shape_of
 from distgemm.spec.epilogue import IDENTITY, Epilogue
@@ -129,7 +129,7 @@ def test_after_compile_a_sweep_of_m_compiles_nothing(compiled):
     assert len(chosen) > 5
     assert not missing(chosen)
     for role in ("gather", "scatter"):
-        assert not missing(choice.configs_for(variant._replace(role=role)))
+        assert not missing(tilings.configs_for(variant._replace(role=role)))
     assert round_kernels.recipe("bfloat16") in compiled
 
 
@@ -155,7 +155,7 @@ def test_flags_cover_their_calls(compiled, flags, layout, roles, output, epilogu
         for role in roles
         for m in (1, 2, 7, 64)
     }
-    assert not missing(config for variant in variants for config in choice.configs_for(variant))
+    assert not missing(config for variant in variants for config in tilings.configs_for(variant))
     assert (RECIPE in compiled) == (flags == "--training")
 
 

@@ -8,8 +8,8 @@ import pytest
 from distgemm.cuda import gating, quantize, round_kernels
 from distgemm.cuda.arguments import TYPES
 from distgemm.cuda.jit import compile_recipe
-from distgemm.gemms.hopper.choice import TILINGS, configs_for
 from distgemm.gemms.hopper.config import Variant
+from distgemm.gemms.hopper.tilings import LOCAL_TILINGS, TILINGS, configs_for
 from distgemm.spec.activations import GATED
 
 # Each role, each form, and the epilogues and layouts that need most registers, with every tiling.
@@ -25,6 +25,7 @@ VARIANTS = [
     Variant(role="gather", dtype="float16", output="float16", activation="gelu", has_bias=True),
     Variant(output="float32", c_type="float32", a_k_major=False, b_k_major=False),
     Variant(activation="silu", has_bias=True, c_type="bfloat16", b_k_major=False),
+    Variant(role="gather", activation="swiglu", has_bias=True, leaves=8, rounds_leaves=True),
 ]
 # The rest of what the forms and groups add, with their largest tile.
 SAMPLED = [
@@ -36,6 +37,9 @@ SAMPLED = [
     Variant("float16", "float32", "scatter", form="sparse"),
     Variant(form="sparse", activation="swiglu"),
     Variant(form="sparse", c_type="bfloat16"),
+    Variant("float16", "float16", c_type="float16", leaves=8),
+    Variant(grouping="rows", leaves=8, rounds_leaves=True),
+    *(Variant(output="float32", role="scatter", leaves=n, rounds_leaves=True) for n in (2, 4)),
     *(Variant(activation=name) for name in ("relu2", "gelu_tanh", "geglu", "geglu_tanh")),
 ]
 
@@ -71,7 +75,7 @@ def test_other_variants_compile_cleanly():
 
 
 def test_every_tiling_is_compiled():
-    assert tuple(config.tiling for config in configs_for(Variant())) == TILINGS
+    assert tuple(config.tiling for config in configs_for(Variant())) == TILINGS + LOCAL_TILINGS
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from distgemm.gemms.hopper import choice
+from distgemm.gemms.hopper import choice, tilings
 from distgemm.gemms.hopper.choice import Shape
 from distgemm.gemms.hopper.config import Variant
 from distgemm.spec.activations import ACTIVATIONS
@@ -46,7 +46,7 @@ def test_every_variant_runs_on_one_sm():
 
 def test_what_the_kernel_keeps_in_shared_memory_fits():
     """Adds up `Shared` of kernels/pipeline.cuh, since the host clamps its own sum to the limit."""
-    for config in itertools.chain.from_iterable(map(choice.configs_for, VARIANTS)):
+    for config in itertools.chain.from_iterable(map(tilings.configs_for, VARIANTS)):
         macros, (tile_m, tile_n, *_) = dict(config.recipe().macros), config.tiling
         warps, splits = 4 * macros["CONSUMERS"], macros["SPLITS"]
         stages = macros["STAGES"] * 2 * 64 * (tile_m + tile_n)

@@ -28,9 +28,9 @@ def numbers():
 
 def check_tilings(a, bs, epilogue, expected, dtype=torch.bfloat16):
     from distgemm.cuda.driver import get_device
-    from distgemm.gemms.hopper import choice, launch, local, precompile
+    from distgemm.gemms.hopper import launch, local, precompile, tilings
 
-    configs = choice.configs_for(launch.variant_of("local", a, bs, dtype, epilogue, 1))
+    configs = tilings.configs_for(launch.variant_of("local", a, bs, dtype, epilogue, 1))
     list(precompile.compile_in_parallel([config.recipe() for config in configs]))
     assert configs
     wrong = {}

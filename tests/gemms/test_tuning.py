@@ -10,8 +10,9 @@ import torch
 import distgemm as dg
 from distgemm.gemms.families import FAMILIES
 from distgemm.gemms.hopper import local, tuning
-from distgemm.gemms.hopper.choice import TILINGS, Shape, ranked
+from distgemm.gemms.hopper.choice import Shape, ranked
 from distgemm.gemms.hopper.config import Tiling, Variant
+from distgemm.gemms.hopper.tilings import TILINGS
 from distgemm.runtime.runtime import forget_calls
 from distgemm.tools.bench import case as bench_case
 from distgemm.tools.bench import local as bench_local
@@ -119,7 +120,8 @@ def test_adding_keeps_a_link_and_the_permissions(path):
 ADD_ENTRIES = """
 import sys
 from distgemm.gemms.hopper import tuning
-from distgemm.gemms.hopper.choice import TILINGS, Shape, Variant
+from distgemm.gemms.hopper.choice import Shape, Variant
+from distgemm.gemms.hopper.tilings import TILINGS
 for rows in range(1, 26):
     case = tuning.Case(sys.argv[1], 132, Shape(rows, (8,), 8), Variant())
     tuning.add(tuning.tuning_path(), {case: TILINGS[0]})

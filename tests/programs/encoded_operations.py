@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import distgemm as dg
-from distgemm.gemms.hopper.choice import configs_for
 from distgemm.gemms.hopper.config import Variant
+from distgemm.gemms.hopper.tilings import configs_for
 from distgemm.schedules.program import Chunking
 from tests.encoded import FORMS, encode, scales
 from tests.exact import Numbers, assert_exact, forcing, lopsided, part

@@ -6,8 +6,8 @@ import time
 import torch
 
 import distgemm as dg
-from distgemm.gemms.hopper.choice import configs_for
 from distgemm.gemms.hopper.config import Variant
+from distgemm.gemms.hopper.tilings import configs_for
 from distgemm.schedules.program import Chunking
 from tests.exact import (
     assert_exact,

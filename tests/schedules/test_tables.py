@@ -5,8 +5,9 @@ import random
 
 import pytest
 
-from distgemm.gemms.hopper.choice import cluster_count, configs_for
+from distgemm.gemms.hopper.choice import cluster_count
 from distgemm.gemms.hopper.config import Variant
+from distgemm.gemms.hopper.tilings import configs_for
 from distgemm.schedules import SCHEDULES, build_programs, table_checker, tables
 from distgemm.schedules.checker import BrokenProgram, check
 from distgemm.schedules.program import Chunking, Problem, split

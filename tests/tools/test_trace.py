@@ -9,8 +9,8 @@ import pytest
 
 from distgemm.cuda.arguments import Span
 from distgemm.cuda.jit import compile_recipe
-from distgemm.gemms.hopper.choice import configs_for
 from distgemm.gemms.hopper.config import Variant
+from distgemm.gemms.hopper.tilings import configs_for
 from distgemm.schedules import build_programs
 from distgemm.schedules.program import Chunking, Problem
 from distgemm.tools.bench import kernel_trace

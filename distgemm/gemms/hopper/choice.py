@@ -6,81 +6,14 @@ run into L2's bandwidth, or wait for memory. The constants were fitted to timing
 """
 
 import functools
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ...schedules.tiles import TILE_K
 from ...spec.activations import ACTIVATIONS
 from .config import KernelConfig, Tiling, Variant
-
-LARGEST_SENT_TILING = Tiling(128, 256, 2)
-
-TILINGS = (
-    LARGEST_SENT_TILING,
-    Tiling(128, 256, 1, 2),
-    Tiling(128, 256),
-    Tiling(256, 192, 1, 2),
-    Tiling(256, 160, 1, 2),
-    Tiling(128, 224, 2),
-    Tiling(128, 160, 1, 2),
-    Tiling(128, 160, 2),
-    Tiling(128, 192, 2, pingpong=True),
-    Tiling(128, 128, 2, pingpong=True),
-    Tiling(128, 128),
-    Tiling(128, 112, 2),
-    Tiling(128, 112, 1, 2),
-    Tiling(128, 96, 1, 2),
-    Tiling(128, 80, 2),
-    Tiling(128, 64),
-    Tiling(192, 112, 1, 2),
-    Tiling(192, 96, 1, 2),
-    Tiling(192, 64, 1, 2),
-    Tiling(192, 64, splits=2),
-    Tiling(128, 112, splits=2),
-    Tiling(128, 96, splits=2),
-    Tiling(128, 80, splits=2),
-    Tiling(128, 64, splits=2),
-    Tiling(128, 48, splits=2),
-    Tiling(128, 64, splits=4),
-    Tiling(64, 128),
-    Tiling(64, 64),
-    Tiling(64, 112, splits=2),
-    Tiling(64, 64, splits=2),
-    Tiling(64, 48, splits=2),
-    Tiling(64, 64, splits=4),
-    Tiling(64, 48, splits=4),
-)
-
-# FP8 pauses at every step, which needs both warpgroups at work and registers for partial sums.
-_FP8_TILINGS = (
-    *(tiling for tiling in TILINGS if not tiling.pingpong and tiling.tile_m < 192),
-    Tiling(128, 192, 2),
-    Tiling(128, 128, 2),
-)
-# With scales to wait for as well, these tiles measured faster without a cluster.
-_BLOCK_SCALED_TILINGS = (
-    *(tiling for tiling in _FP8_TILINGS if tiling.tile_n not in (160, 224)),
-    Tiling(128, 224),
-    Tiling(128, 160),
-)
-_SPARSE_TILINGS = (
-    Tiling(192, 256, 2),
-    Tiling(192, 256, 1, 2),
-    Tiling(256, 128, 1, 2),
-    Tiling(256, 128, 2),
-    Tiling(128, 256, 2),
-    Tiling(128, 256),
-    Tiling(128, 128),
-    Tiling(128, 64),
-    Tiling(64, 128),
-    Tiling(64, 64),
-)
-_TILINGS_BY_FORM = {
-    "dense": TILINGS,
-    "scaled": _FP8_TILINGS,
-    "block-scaled": _BLOCK_SCALED_TILINGS,
-    "sparse": _SPARSE_TILINGS,
-}
+from .tilings import configs_for
 
 _LAUNCH_SECONDS = 1.9e-6
 _MEMORY_BANDWIDTH, _L2_BANDWIDTH = 4.7e12, 9e12
@@ -96,6 +29,7 @@ _EPILOGUE_CLOCKS_PER_ELEMENT = 0.076
 _HELD_SHARE = 0.3  # of a plain epilogue, which a held tile hides
 _EXCHANGE_CLOCKS, _EXCHANGE_CLOCKS_PER_ELEMENT = 150, 0.34  # for split K
 _PAUSE_CLOCKS = 100
+_LEAF_CLOCKS_PER_ACCUMULATOR = 3
 _FP8_PACES = {"scaled": 1.05, "block-scaled": 1.08}
 _SPARSE_OVERHEAD_ROWS = 56  # each instruction also reads its weights, however few its rows
 
@@ -133,9 +67,9 @@ def cluster_tile(config: KernelConfig) -> tuple[int, int]:
     return tiling.tile_m * tiling.cluster_m, config.output_columns * tiling.cluster_n
 
 
-def longest(*times: float) -> float:
+def longest(*times: Any) -> Any:
     """A maximum with a soft corner: limits that are close get in each other's way."""
-    return float(sum([time**8 for time in times]) ** (1 / 8))
+    return sum([time**8 for time in times]) ** (1 / 8)
 
 
 def _multiplying_clocks(config: KernelConfig, flops: int) -> float:
@@ -147,26 +81,8 @@ def _multiplying_clocks(config: KernelConfig, flops: int) -> float:
     batches = 1 if form == "sparse" else config.tiling.tile_n // config.piece_columns
     alone = clocks / config.consumers + batches * _PAUSE_CLOCKS
     if form == "sparse":
-        return longest(clocks * (1 + _SPARSE_OVERHEAD_ROWS / config.tiling.tile_m), alone)
-    return longest(clocks * _FP8_PACES[form], alone + config.accumulators)
-
-
-def _step_clocks(
-    config: KernelConfig, flops: int, rows: int, grid: tuple[float, float], latency: float
-) -> float:
-    """`grid` counts rows and columns of tiles. `latency` is a share of the memory's worst."""
-    tiling = config.tiling
-    a_bytes = 2 * TILE_K * (min(tiling.tile_m, rows) if config.variant.a_k_major else tiling.tile_m)
-    # A box's narrow row takes TMA as long as a whole one.
-    loaded = a_bytes + config.b_bytes * max(1, 128 / config.b_row_bytes / tiling.cluster_m)
-    # The more tiles read the same bytes, the likelier another has brought them into L2.
-    missed = a_bytes / tiling.cluster_n / math.sqrt(max(1, grid[1]))
-    missed += config.b_bytes / tiling.cluster_m / math.sqrt(max(1, grid[0]))
-    return longest(
-        max(_multiplying_clocks(config, flops), loaded / _TMA_BYTES_PER_CLOCK),
-        latency * missed / _LOADED_BYTES_PER_CLOCK,
-        _LOADER_CLOCKS,
-    )
+        return float(longest(clocks * (1 + _SPARSE_OVERHEAD_ROWS / config.tiling.tile_m), alone))
+    return float(longest(clocks * _FP8_PACES[form], alone + config.accumulators))
 
 
 def _exchange_clocks(tiling: Tiling) -> float:
@@ -176,75 +92,140 @@ def _exchange_clocks(tiling: Tiling) -> float:
     return _EXCHANGE_CLOCKS + sent * _EXCHANGE_CLOCKS_PER_ELEMENT
 
 
-class Timing:
+class _Traits(NamedTuple):
+    """What the model needs of a configuration, whatever the shape. Times are in clocks."""
+
+    height: Any
+    width: Any
+    tile_m: Any
+    cluster_m: Any
+    cluster_n: Any
+    splits: Any
+    size: Any  # of a cluster
+    sms_in_clusters: Any
+    swapped: Any
+    loaded_rows: Any  # at least, however few `a` has
+    b_bytes: Any
+    b_bytes_by_tma: Any
+    multiplying: Any  # one step
+    shortest_tile: Any
+    between_tiles: Any
+    last_epilogue: Any
+    fetched: Any  # bytes from L2, in one step
+    step_energy: Any
+
+
+def _traits_of(config: KernelConfig) -> _Traits:
+    tiling, variant = config.tiling, config.variant
+    rows, columns = tiling.tile_m, tiling.tile_n
+    # In dense 16-bit terms: an FP8 step takes as long, and a sparse one half as long.
+    flops = TILE_K * rows * columns * (1 if variant.form == "sparse" else 2)
+    weight = ACTIVATIONS[variant.activation].cost + 2 * bool(variant.c_type)
+    epilogue = rows * columns * _EPILOGUE_CLOCKS_PER_ELEMENT * weight
+    if tiling.pingpong:  # one warpgroup does it, beside the other's multiplication
+        around = 1.2 * epilogue, 0.0, 2 * epilogue
+    elif config.holds_tile and not variant.scaled:  # only the arithmetic holds the tensor cores up
+        hidden = epilogue * _HELD_SHARE / weight
+        around = 0.0, epilogue - hidden, hidden
+    else:
+        adding = (config.own_leaves - 1) * config.accumulators * _LEAF_CLOCKS_PER_ACCUMULATOR
+        around = 0.0, epilogue + adding + _exchange_clocks(tiling), 0.0
+    fetched = 2 * TILE_K * rows / tiling.cluster_n + config.b_bytes / tiling.cluster_m
+    staged = 2 * TILE_K * rows + config.b_bytes
+    return _Traits(
+        *cluster_tile(config),
+        rows,
+        tiling.cluster_m,
+        tiling.cluster_n,
+        tiling.splits,
+        tiling.cluster_size,
+        _SMS_IN_CLUSTERS[tiling.cluster_size],
+        tiling.swapped,
+        0 if config.k_major[0] else rows,
+        config.b_bytes,
+        # A box's narrow row takes TMA as long as a whole one.
+        config.b_bytes * max(1, 128 / config.b_row_bytes / tiling.cluster_m),
+        _multiplying_clocks(config, flops),
+        *around,
+        fetched,
+        flops * _PER_FLOP + fetched * _PER_L2_BYTE + staged * _PER_SHARED_BYTE,
+    )
+
+
+@functools.cache
+def _traits(variant: Variant) -> _Traits:
+    """Each field is an array, so that a new shape costs the host little."""
+    return _Traits(*np.array([*map(_traits_of, configs_for(variant))], float).T.copy())
+
+
+class Timing(NamedTuple):
     """The parts of a configuration's time on a shape, in seconds."""
 
-    def __init__(self, config: KernelConfig, shape: Shape, sms: int) -> None:
-        tiling, variant = config.tiling, config.variant
-        rows, columns, (height, width) = tiling.tile_m, tiling.tile_n, cluster_tile(config)
-        steps = -(-shape.depth // (variant.tile_k * tiling.splits))
-        # In dense 16-bit terms: an FP8 step takes as long, and a sparse one half as long.
-        step_flops = TILE_K * rows * columns * (1 if variant.form == "sparse" else 2)
-        step_bytes = 2 * TILE_K * rows + config.b_bytes
-        tile_rows: float = -(-shape.rows // height)
-        if variant.grouping == "rows":  # their sizes are unknown, so half a tile is wasted on each
-            tile_rows = max(1, shape.rows / height + 0.5)
-        tile_columns = sum(-(-n // width) for n in shape.columns)
-        tiles = shape.batches * tile_rows * tile_columns
-        alone = _ALONE_IN_PAIR if tiling.cluster_size == 1 and 2 * tiles <= sms else 1
-        latency = alone * (1 + min(1, sms / 132)) / 2  # few SMs make no queue at the memory
-        step = _step_clocks(config, step_flops, shape.rows, (tile_rows, tile_columns), latency)
-        weight = ACTIVATIONS[variant.activation].cost + 2 * bool(variant.c_type)
-        epilogue = rows * columns * _EPILOGUE_CLOCKS_PER_ELEMENT * weight
-        if tiling.pingpong:  # one warpgroup does it, beside the other's multiplication
-            clocks, exposed = max(steps * step, 1.2 * epilogue), 2 * epilogue
-        elif (
-            config.holds_tile and not variant.scaled
-        ):  # only the arithmetic holds the tensor cores up
-            hidden = epilogue * _HELD_SHARE / weight
-            clocks, exposed = steps * step + epilogue - hidden, hidden
-        else:
-            clocks, exposed = steps * step + epilogue + _exchange_clocks(tiling), 0
-        self.tile, self.last_epilogue = clocks / _CLOCK, exposed / _CLOCK
+    total: Any
+    tile: Any
+    last_epilogue: Any
+    slowdown: Any  # by the power limit
 
-        waves = -(-tiles // cluster_count(tiling, sms))
-        busiest_sm = waves * self.tile + self.last_epilogue
-        all_columns = sum(shape.columns) * (2 if variant.gated else 1)
-        all_steps = 2 * TILE_K * shape.rows + config.b_bytes / columns * all_columns
-        traffic = shape.batches * (
-            shape.depth / variant.tile_k * all_steps + 2 * shape.rows * all_columns
-        )
-        fetched = 2 * TILE_K * rows / tiling.cluster_n + config.b_bytes / tiling.cluster_m
-        step_energy = (
-            step_flops * _PER_FLOP + fetched * _PER_L2_BYTE + step_bytes * _PER_SHARED_BYTE
-        )
-        powering = (
-            tiles * tiling.cluster_size * steps * step_energy
-            + traffic * _PER_MEMORY_BYTE
-            + busiest_sm * _PER_BUSY_SECOND * min(1, sms / 132)
-        )
-        busy_share = tiles * tiling.cluster_size / (waves * sms * alone)
-        streaming = traffic / _MEMORY_BANDWIDTH / min(1, busy_share / _SATURATING_SHARE)
-        # A single wave reads each K block at one time, and has not been seen to reach this limit.
-        from_l2 = (waves > 1) * tiles * tiling.cluster_size * steps * fetched / _L2_BANDWIDTH
-        self.total = max(longest(busiest_sm, streaming, powering), from_l2)
-        self.tile *= longest(busiest_sm, streaming) / busiest_sm
-        self.slowdown = self.total / longest(busiest_sm, streaming)  # by the power limit
+
+@functools.lru_cache(maxsize=256)
+def _timings(variant: Variant, shape: Shape, sms: int) -> Timing:
+    """Of all the variant's configurations."""
+    each, share = _traits(variant), min(1, sms / 132)
+    first, *others = shape.columns
+    if not (shape.rows and any(shape.columns) and shape.batches):
+        return Timing(*np.zeros((3, len(each.size))), np.ones(len(each.size)))
+    rows, columns = np.where(each.swapped, [[first], [shape.rows]], [[shape.rows], [first]])
+    if variant.grouping == "rows":  # their sizes are unknown, so half a tile is wasted on each
+        tile_rows = np.maximum(1, rows / each.height + 0.5)
+    else:
+        tile_rows = np.ceil(rows / each.height)
+    tile_columns = sum(np.ceil(n / each.width) for n in (columns, *others))
+    tiles = shape.batches * tile_rows * tile_columns
+    ctas, steps = tiles * each.size, np.ceil(shape.depth / variant.tile_k / each.splits)
+    alone = np.where((each.size == 1) & (2 * tiles <= sms), _ALONE_IN_PAIR, 1)
+
+    a_bytes = 2 * TILE_K * rows.clip(each.loaded_rows, each.tile_m)
+    # The more tiles read the same bytes, the likelier another has brought them into L2.
+    missed = a_bytes / each.cluster_n / np.sqrt(tile_columns)
+    missed += each.b_bytes / each.cluster_m / np.sqrt(tile_rows)
+    step = longest(
+        np.maximum(each.multiplying, (a_bytes + each.b_bytes_by_tma) / _TMA_BYTES_PER_CLOCK),
+        # Few SMs make no queue at the memory.
+        missed * alone * ((1 + share) / 2 / _LOADED_BYTES_PER_CLOCK),
+        _LOADER_CLOCKS,
+    )
+    tile = (np.maximum(steps * step, each.shortest_tile) + each.between_tiles) / _CLOCK
+    last_epilogue = each.last_epilogue / _CLOCK
+    waves = np.ceil(tiles / np.maximum(1, sms * each.sms_in_clusters // (132 * each.size)))
+    busiest_sm = waves * tile + last_epilogue
+
+    all_columns = sum(shape.columns) * (2 if variant.gated else 1)
+    all_steps = 2 * TILE_K * shape.rows + variant.b_bytes_per_column * all_columns
+    traffic = shape.depth / variant.tile_k * all_steps + 2 * shape.rows * all_columns
+    traffic *= shape.batches
+    powering = ctas * steps * each.step_energy + busiest_sm * (_PER_BUSY_SECOND * share)
+    powering += traffic * _PER_MEMORY_BYTE
+    idling = np.maximum(1, waves * alone * (sms * _SATURATING_SHARE) / ctas)
+    unlimited = longest(busiest_sm, idling * (traffic / _MEMORY_BANDWIDTH))
+    # A single wave reads each K block at one time, and has not been seen to reach this limit.
+    from_l2 = (waves > 1) * ctas * steps * each.fetched / _L2_BANDWIDTH
+    total = np.maximum(longest(unlimited, powering), from_l2)
+    return Timing(total, tile * unlimited / busiest_sm, last_epilogue, total / unlimited)
+
+
+def timing(config: KernelConfig, shape: Shape, sms: int) -> Timing:
+    index = _places(config.variant)[config.tiling]
+    return Timing(*[part.item(index) for part in _timings(config.variant, shape, sms)])
+
+
+@functools.cache
+def _places(variant: Variant) -> dict[Tiling, int]:
+    return {config.tiling: index for index, config in enumerate(configs_for(variant))}
 
 
 def estimate(config: KernelConfig, shape: Shape, sms: int) -> float:
     """Seconds for the whole GEMM."""
-    return _LAUNCH_SECONDS + Timing(config, shape, sms).total
-
-
-# One object for each, because it remembers what follows from it.
-config_for = functools.cache(KernelConfig)
-
-
-@functools.cache
-def configs_for(variant: Variant) -> tuple[KernelConfig, ...]:
-    configs = (config_for(tiling, variant) for tiling in _TILINGS_BY_FORM[variant.form])
-    return tuple(config for config in configs if config.is_feasible)
+    return float(_LAUNCH_SECONDS + timing(config, shape, sms).total)
 
 
 @functools.lru_cache(maxsize=256)
@@ -255,10 +236,9 @@ def ranked(
 
     On a `crowded` GPU another kernel's blocks break up the pairs of SMs that clusters need.
     """
-    fitting = [
-        config
-        for config in configs_for(variant)
-        if cluster_count(config.tiling, sms) > 0
-        and not (crowded and config.tiling.cluster_size > 1)
-    ]
-    return sorted(fitting, key=lambda config: estimate(config, shape, sms))
+    each, configs = _traits(variant), configs_for(variant)
+    fits = each.size == 1 if crowded else sms * each.sms_in_clusters >= 132 * each.size
+    if len(shape.columns) > 1:
+        fits &= each.swapped == 0
+    order = _timings(variant, shape, sms).total.argsort(kind="stable")
+    return [configs[index] for index in order[fits[order]].tolist()]

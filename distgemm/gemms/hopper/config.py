@@ -34,7 +34,10 @@ def default_sent_type(dtype: str, output: str) -> str:
 
 
 class Tiling(NamedTuple):
-    """How the product is cut up: the part of a configuration that is chosen for speed."""
+    """How the product is cut up: the part of a configuration that is chosen for speed.
+
+    If it is `swapped`, it cuts up the transposed product, so `tile_m` counts columns of `b`.
+    """
 
     tile_m: int
     tile_n: int
@@ -42,6 +45,7 @@ class Tiling(NamedTuple):
     cluster_n: int = 1
     splits: int = 1
     pingpong: bool = False
+    swapped: bool = False
 
     @property
     def cluster_size(self) -> int:
@@ -55,6 +59,8 @@ class Tiling(NamedTuple):
             words.append(f"split-K {self.splits}")
         if self.pingpong:
             words.append("ping-pong")
+        if self.swapped:
+            words.append("swapped")
         return ", ".join(words)
 
 
@@ -74,6 +80,8 @@ class Variant(NamedTuple):
     b_dtype: str | None = None  # if it is not `dtype`, as only FP8 allows
     grouping: Grouping | None = None
     reports_amax: bool = False
+    leaves: int = 0  # of an invariant order of additions
+    rounds_leaves: bool = False
 
     @property
     def scaled(self) -> bool:
@@ -82,6 +90,11 @@ class Variant(NamedTuple):
     @property
     def tile_k(self) -> int:
         return 2 * TILE_K if self.scaled else TILE_K
+
+    @property
+    def b_bytes_per_column(self) -> int:
+        """In each stage."""
+        return _SPARSE_BYTES_PER_COLUMN if self.form == "sparse" else 2 * TILE_K
 
     @property
     def gated(self) -> bool:
@@ -103,6 +116,17 @@ class _SharedPlan(NamedTuple):
 class KernelConfig:
     tiling: Tiling
     variant: Variant
+
+    @cached_property
+    def k_major(self) -> tuple[bool, bool]:
+        """Of the operands, in the order in which the kernel takes them."""
+        a, b = self.variant.a_k_major, self.variant.b_k_major
+        return (b, a) if self.tiling.swapped else (a, b)
+
+    @cached_property
+    def own_leaves(self) -> int:
+        """That one CTA multiplies and adds."""
+        return max(1, self.variant.leaves // self.tiling.splits)
 
     @cached_property
     def teams(self) -> int:
@@ -141,7 +165,9 @@ class KernelConfig:
 
     @cached_property
     def _busy_registers(self) -> int:
-        return self.accumulators + self.piece_columns // 2 * self.variant.scaled
+        leaf = self.accumulators // 2 if self.variant.rounds_leaves else self.accumulators
+        subtrees = leaf * (self.own_leaves > 1) + self.accumulators * (self.own_leaves > 2)
+        return self.accumulators + subtrees + self.piece_columns // 2 * self.variant.scaled
 
     @cached_property
     def output_columns(self) -> int:
@@ -159,15 +185,14 @@ class KernelConfig:
     def _box_widths(self) -> list[int]:
         """In bytes, narrowest first. The wider ones overlap, so a link would carry more."""
         strip = self._stored_bytes // self.strips
-        narrowest = math.gcd(strip, 128)
+        narrowest = 128 if self.tiling.swapped else max(32, math.gcd(strip, 128))
         widest = narrowest if self.variant.role == "scatter" else strip
-        return [width for width in (16, 32, 64, 128) if narrowest <= width <= widest]
+        return [width for width in (32, 64, 128) if narrowest <= width <= widest]
 
     @cached_property
     def b_bytes(self) -> int:
         """In each stage."""
-        sparse = self.variant.form == "sparse"
-        return self.tiling.tile_n * (_SPARSE_BYTES_PER_COLUMN if sparse else 2 * TILE_K)
+        return self.tiling.tile_n * self.variant.b_bytes_per_column
 
     @cached_property
     def _columns_per_scale(self) -> int:
@@ -177,7 +202,7 @@ class KernelConfig:
 
     @cached_property
     def b_row_bytes(self) -> int:
-        return 128 if self.variant.b_k_major else math.gcd(self.output_columns * 2, 128)
+        return 128 if self.k_major[1] else math.gcd(self.output_columns * 2, 128)
 
     @cached_property
     def holds_tile(self) -> bool:
@@ -186,9 +211,10 @@ class KernelConfig:
         packed = self._stored_bytes // 8
         return (
             self.consumers == 2
-            and not (tiling.pingpong or tiling.splits > 1 or variant.role == "scatter")
+            and not (tiling.pingpong or tiling.splits > 1 or variant.leaves > 1)
             and not (variant.output_size == 4 or variant.keeps_preactivations or variant.c_type)
-            and self._busy_registers + packed + 40 <= self._registers[1]
+            and self._busy_registers + packed + (32 if variant.role == "scatter" else 40)
+            <= self._registers[1]
         )
 
     @cached_property
@@ -197,7 +223,7 @@ class KernelConfig:
         if self.consumers == 3:
             return 56, 152
         if self.variant.role == "scatter":
-            return 120, 192  # the adders keep many loads in flight
+            return 56, 224  # for the adders
         return (24, 240) if self.accumulators > 192 else (40, 232)
 
     @cached_property
@@ -217,9 +243,10 @@ class KernelConfig:
         slot = warps * 16 * row_bytes
         whole = self.strips * -(-self._stored_bytes // (self.strips * row_bytes))
         partials = -(-warps // tiling.splits) * (tiling.splits - 1) * self.accumulators * 128
-        fixed = _BARRIER_BYTES + partials + scales * (form == "scaled")
+        sends = self.variant.role == "scatter"
+        fixed = _BARRIER_BYTES + partials + scales * (form == "scaled") + 16 * whole * sends
         room = _SHARED_LIMIT - fixed
-        fewest = whole if self.variant.role == "scatter" else min(whole, 2)
+        fewest = whole if sends and not self.holds_tile else min(whole, 2)
         stages = min(_MAX_STAGES, (room - fewest * slot) // stage)
         slots = min(whole, (room - stages * stage) // slot)
         used = stages * stage + slots * slot + fixed
@@ -237,19 +264,35 @@ class KernelConfig:
     def is_feasible(self) -> bool:
         """Whether the tiling fits this variant's boxes, registers and shared memory."""
         tiling, variant = self.tiling, self.variant
-        spare_registers = 64 if variant.c_type or variant.role == "scatter" else 32
+        spare_registers = 64 if variant.c_type else 32
+        by_eights = self.k_major[1] and variant.role != "scatter" and not variant.gated
         return (
-            self.output_columns % (64 if variant.form == "sparse" else 16) == 0
+            self.output_columns % (64 if variant.form == "sparse" else 8 if by_eights else 16) == 0
+            and (not tiling.swapped or self._can_swap)
+            and (not variant.leaves or self._can_add_leaves)
             and not (variant.grouping and (self.strips > 1 or tiling.pingpong or tiling.splits > 1))
             and self._busy_registers + _SPARE_REGISTERS <= self._registers[1]
             and self.output_columns % (8 * tiling.cluster_m) == 0
             and self.accumulators + spare_registers <= self._registers[1]
-            and (self.consumers < 3 or (self.accumulators <= 96 and variant.role != "scatter"))
+            and (self.consumers < 3 or self.accumulators <= 96)
             and self.stages >= 3
         )
 
+    @property
+    def _can_swap(self) -> bool:
+        """The epilogue transposes only a plain 16-bit tile."""
+        variant = self.variant
+        has_terms = variant.has_bias or variant.c_type or variant.gated
+        return variant.output_size == 2 and not (has_terms or variant.leaves)
+
+    @property
+    def _can_add_leaves(self) -> bool:
+        tiling, leaves = self.tiling, self.variant.leaves
+        fits = self._busy_registers + 48 <= self._registers[1] and self.strips == self.teams == 1
+        return tiling.splits <= leaves and (leaves == 1 or fits)
+
     def grid(self, clusters: int) -> Grid:
-        tile_m, _, cluster_m, cluster_n, splits, _ = self.tiling
+        tile_m, _, cluster_m, cluster_n, splits, *_ = self.tiling
         return Grid(tile_m, self.output_columns, cluster_m, cluster_n, splits, clusters)
 
     def recipe(self, traced_spans: int = 0) -> Recipe:
@@ -273,6 +316,9 @@ class KernelConfig:
             "CLUSTER_M": tiling.cluster_m,
             "CLUSTER_N": tiling.cluster_n,
             "SPLITS": tiling.splits,
+            "SWAPPED": int(tiling.swapped),
+            "LEAVES": max(1, variant.leaves),
+            "ROUNDS_LEAVES": int(variant.rounds_leaves and variant.leaves > 1),
             "CONSUMERS": self.consumers,
             "TEAMS": self.teams,
             "PRODUCER_REGISTERS": self._registers[0],
@@ -282,8 +328,8 @@ class KernelConfig:
             "SLOTS": self._shared_plan.slots,
             "SHARED_BYTES": self.shared_bytes,
             "BOX_ROW_BYTES": self.box_row_bytes,
-            "A_K_MAJOR": int(variant.a_k_major),
-            "B_K_MAJOR": int(variant.b_k_major),
+            "A_K_MAJOR": int(self.k_major[0]),
+            "B_K_MAJOR": int(self.k_major[1]),
             "B_ROW_BYTES": self.b_row_bytes,
             "WGMMA_TEXT": self._wgmma_text(),
             "WGMMA_ACCUMULATORS(d)": ", ".join(
@@ -306,7 +352,7 @@ class KernelConfig:
         operands = [f"{{{', '.join(f'%{i}' for i in range(count))}}}", f"%{count}", f"%{count + 1}"]
         operands += [f"%{count + 3}", f"%{count + 4}"] * sparse + ["accumulate", "1", "1"]
         if not variant.scaled:
-            operands += [str(int(not variant.a_k_major)), str(int(not variant.b_k_major))]
+            operands += [str(int(not k_major)) for k_major in self.k_major]
         return (
             f'"{{ .reg .pred accumulate; setp.ne.b32 accumulate, %{count + 2}, 0; '
             f"wgmma.mma_async{'.sp' * sparse}.sync.aligned.{shape}.f32.{kinds} "

@@ -53,6 +53,8 @@ def _layout(a: torch.Tensor, bs: Tensors, encoding: Encoding) -> tuple[bool, boo
 def addressable(frame: Frame, matrices: Matrices) -> Matrices:
     """With copies of the operands that TMA cannot load. All `b` end up in one layout."""
     a, bs, encoding = matrices.a, matrices.bs, matrices.epilogue.encoding
+    if (leaves := matrices.epilogue.leaves) and not leaves.are_whole_blocks(a.shape[-1], TILE_K):
+        a, bs = leaves.padded(frame, a, TILE_K), [leaves.padded(frame, b.mT, TILE_K).mT for b in bs]
     if a.shape[-1] == 0:  # TMA has no empty tensors, and zeros give the same product
         a = frame.full((*a.shape[:-1], 16), 0, a.dtype)
         bs = [frame.full((*b.shape[:-2], b.shape[-1], 16), 0, b.dtype).mT for b in bs]
@@ -84,6 +86,8 @@ def variant_of(
         b_dtype=None if bs[0].dtype == a.dtype else name_of(bs[0].dtype),
         grouping=_grouping(bs, encoding),
         reports_amax=epilogue.amax is not None,
+        leaves=epilogue.leaves.number if epilogue.leaves else 0,
+        rounds_leaves=bool(epilogue.leaves and epilogue.leaves.rounded),
     )
 
 
@@ -95,6 +99,8 @@ def _batches(tensor: torch.Tensor) -> int:
 def describe_gemm(config: KernelConfig, matrices: Matrices) -> Launch:
     """For addressable matrices. The caller sets the order of tiles, then calls `size_grid`."""
     (a, bs, outputs, epilogue, *_), tiling, variant = matrices, config.tiling, config.variant
+    if tiling.swapped:
+        a, bs = bs[0].mT, [a.mT]
     launch = Launch(fields := arguments.aligned_gemm_arguments())
     fields.k_blocks = -(-a.shape[-1] // variant.tile_k)
     windowed, encoding = variant.grouping == "depth", epilogue.encoding
@@ -136,8 +142,8 @@ def describe_gemm(config: KernelConfig, matrices: Matrices) -> Launch:
         for place, height in boxes:
             launch.map(TensorMap(place, matrix, batches, height, width, reads_ahead=alone), rows)
 
-    map_operand(fields.a, a, variant.a_k_major, tiling.tile_m, tiling.cluster_n, 128)
-    b_box = variant.b_k_major, config.output_columns, tiling.cluster_m, config.b_row_bytes
+    map_operand(fields.a, a, config.k_major[0], tiling.tile_m, tiling.cluster_n, 128)
+    b_box = config.k_major[1], config.output_columns, tiling.cluster_m, config.b_row_bytes
     for index, b in enumerate(() if encoding.compressed else bs):
         map_operand(fields.b[index], b.mT, *b_box)
     for destination, output in zip(fields.d, outputs, strict=False):

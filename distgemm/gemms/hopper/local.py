@@ -37,6 +37,8 @@ def case_of(gpu: str, sms: int, matrices: Matrices) -> tuning.Case:
 
 def prepare(device: Device, sms: int, matrices: Matrices, config: KernelConfig) -> Launch:
     launch, shape = describe_gemm(config, matrices), shape_of(matrices)
+    if config.tiling.swapped:
+        shape = shape._replace(rows=shape.columns[0], columns=(shape.rows,))
     fields, grid = launch.argument, config.grid(cluster_count(config.tiling, sms))
     ends = list(itertools.accumulate(-(-columns // grid.width) for columns in shape.columns))
     fields.panel_ends[:] = ends + ends[-1:] * (MAX_PANELS - len(ends))

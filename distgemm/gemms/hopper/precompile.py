@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from ...cuda import gating, jit, quantize, round_kernels
 from ...cuda.jit import Recipe
 from ...errors import DistGemmError
-from .choice import LARGEST_SENT_TILING, configs_for
 from .config import KernelConfig, Variant, default_sent_type
+from .tilings import LARGEST_SENT_TILING, configs_for
 
 # What `init` runs to measure the link, whatever the calls' dtype.
 _LINK_PROBE = KernelConfig(LARGEST_SENT_TILING, Variant(role="scatter"))

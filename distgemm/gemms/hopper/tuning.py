@@ -39,8 +39,10 @@ _ENTRY: _Rule = {
     "tiling": {
         **dict.fromkeys(("tile_m", "tile_n", "cluster_m", "cluster_n", "splits"), int),
         "pingpong": bool,
+        "swapped": bool,
     },
 }
+_OPTIONAL = {"swapped"}
 _TYPE_NAMES = {str: "a string", int: "a positive integer", bool: "true or false", list: "a list"}
 
 
@@ -67,12 +69,12 @@ def _check(value: object, rule: _Rule, where: str) -> None:
     if isinstance(rule, Mapping):
         if not isinstance(value, dict):
             raise ValueError(f"{where} must be an object")
-        if missing := sorted(rule.keys() - value.keys()):
+        if missing := sorted(rule.keys() - value.keys() - _OPTIONAL):
             raise ValueError(f'{where} lacks the field "{missing[0]}"')
         if unknown := sorted(value.keys() - rule.keys()):
             raise ValueError(f'{where} has an unknown field "{unknown[0]}"')
-        for name, inner in rule.items():
-            _check(value[name], inner, f'"{name}" in {where}')
+        for name, inner in value.items():
+            _check(inner, rule[name], f'"{name}" in {where}')
     elif isinstance(rule, tuple):
         if value not in rule:
             raise ValueError(f"{where} must be one of {json.dumps(rule)}, not {json.dumps(value)}")
@@ -110,7 +112,7 @@ def _entry(case: Case, tiling: Tiling) -> dict[str, object]:
         "k": case.shape.depth,
         "l": case.shape.batches,
         "variant": {name: getattr(case.variant, name) for name in _VARIANT},
-        "tiling": tiling._asdict(),
+        "tiling": {k: v for k, v in tiling._asdict().items() if v or k not in _OPTIONAL},
     }
 
 
@@ -140,10 +142,8 @@ _read_once = functools.cache(read)
 
 def choose(case: Case, *, crowded: bool = False) -> KernelConfig:
     """A stored tiling that is unknown or cannot run gives way to the analytic choice."""
-    tuned = _read_once(tuning_path()).get(case)
-    configs = ranked(case.variant, case.shape, case.sms)
-    stored = next((config for config in configs if config.tiling == tuned), None)
-    return (
-        stored
-        or (ranked(case.variant, case.shape, case.sms, crowded=True) if crowded else configs)[0]
-    )
+    if tuned := _read_once(tuning_path()).get(case):
+        for config in ranked(case.variant, case.shape, case.sms):
+            if config.tiling == tuned:
+                return config
+    return ranked(case.variant, case.shape, case.sms, crowded=crowded)[0]

@@ -96,7 +96,7 @@ def gemm_seconds(case: Case, machine: Description, setting: Setting) -> float:
     described = choice.longest(
         flops / machine.bf16_tflops / 1e12, traffic / machine.memory_gb_per_s / 1e9
     )
-    return _modelled_gemm(case, setting) * described / modelled
+    return float(_modelled_gemm(case, setting) * described / modelled)
 
 
 def setting_on(machine: Description, case: Case) -> Setting:

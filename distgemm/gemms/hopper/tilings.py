@@ -1,0 +1,92 @@
+"""The tilings that each variant of the kernel is built with. Each is one compilation."""
+
+import functools
+
+from .config import KernelConfig, Tiling, Variant
+
+LARGEST_SENT_TILING = Tiling(128, 256, 2)
+
+TILINGS = (
+    LARGEST_SENT_TILING,
+    Tiling(128, 256, 1, 2),
+    Tiling(128, 256),
+    Tiling(256, 192, 1, 2),
+    Tiling(256, 160, 1, 2),
+    Tiling(128, 224, 2),
+    Tiling(128, 160, 1, 2),
+    Tiling(128, 160, 2),
+    Tiling(128, 192, 2, pingpong=True),
+    Tiling(128, 128, 2, pingpong=True),
+    Tiling(128, 128),
+    Tiling(128, 112, 2),
+    Tiling(128, 112, 1, 2),
+    Tiling(128, 96, 1, 2),
+    Tiling(128, 80, 2),
+    Tiling(128, 64),
+    Tiling(192, 112, 1, 2),
+    Tiling(192, 96, 1, 2),
+    Tiling(192, 64, 1, 2),
+    Tiling(192, 64, splits=2),
+    Tiling(128, 112, splits=2),
+    Tiling(128, 96, splits=2),
+    Tiling(128, 80, splits=2),
+    Tiling(128, 64, splits=2),
+    Tiling(128, 48, splits=2),
+    Tiling(128, 64, splits=4),
+    Tiling(64, 128),
+    Tiling(64, 64),
+    Tiling(64, 112, splits=2),
+    Tiling(64, 64, splits=2),
+    Tiling(64, 48, splits=2),
+    Tiling(64, 64, splits=4),
+    Tiling(64, 48, splits=4),
+)
+
+# FP8 pauses at every step, which needs both warpgroups at work and registers for partial sums.
+_FP8_TILINGS = (
+    *(tiling for tiling in TILINGS if not tiling.pingpong and tiling.tile_m < 192),
+    Tiling(128, 192, 2),
+    Tiling(128, 128, 2),
+)
+# With scales to wait for as well, these tiles measured faster without a cluster.
+_BLOCK_SCALED_TILINGS = (
+    *(tiling for tiling in _FP8_TILINGS if tiling.tile_n not in (160, 224)),
+    Tiling(128, 224),
+    Tiling(128, 160),
+)
+_SPARSE_TILINGS = (
+    Tiling(192, 256, 2),
+    Tiling(192, 256, 1, 2),
+    Tiling(256, 128, 1, 2),
+    Tiling(256, 128, 2),
+    Tiling(128, 256, 2),
+    Tiling(128, 256),
+    Tiling(128, 128),
+    Tiling(128, 64),
+    Tiling(64, 128),
+    Tiling(64, 64),
+)
+# Between 129 and 1500 rows there is only a wave or two, so the tiles must fit the shape closely.
+LOCAL_TILINGS: tuple[Tiling, ...] = ()
+# Sums of leaves leave no registers for the largest tiles, or for taking turns.
+_INVARIANT_TILINGS = (Tiling(128, 192, 2), Tiling(128, 144, 2), Tiling(128, 128, 2))
+_TILINGS_BY_FORM = {
+    "dense": TILINGS,
+    "scaled": _FP8_TILINGS,
+    "block-scaled": _BLOCK_SCALED_TILINGS,
+    "sparse": _SPARSE_TILINGS,
+}
+
+# One object for each, because it remembers what follows from it.
+config_for = functools.cache(KernelConfig)
+
+
+@functools.cache
+def configs_for(variant: Variant) -> tuple[KernelConfig, ...]:
+    tilings = _TILINGS_BY_FORM[variant.form]
+    if variant.leaves > 1:
+        tilings += _INVARIANT_TILINGS
+    elif (variant.form, variant.role, variant.grouping) == ("dense", "local", None):
+        tilings += LOCAL_TILINGS
+    configs = (config_for(tiling, variant) for tiling in tilings)
+    return tuple(config for config in configs if config.is_feasible)
