@@ -1,17 +1,19 @@
 """Gives any world a torch DeviceMesh, for DTensor and torch.distributed.checkpoint."""
 
-import gc
 import json
+import os
 import secrets
 import socket
 import weakref
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, PrefixStore, Store, TCPStore
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
-from .hosts import physical_host_id
+from .environment import launched_size
+from .hosts import physical_host_id, pose_as_a_host
 from .torch_world import TorchWorld, store_timeout
 from .world import LaunchError, World
 
@@ -25,34 +27,52 @@ def device_mesh(
     """A one-dimensional mesh of the world's ranks, in their order. All of them must call.
 
     If nobody has initialised torch.distributed, these ranks become its default group.
-    Pass `shared_gpu` where ranks share a GPU: NCCL refuses that, so gloo carries the tensors.
+    Pass `shared_gpu` where ranks share a GPU: NCCL then connects them by sockets.
     """
     if device_type not in ("cpu", "cuda"):
         raise ValueError(f"device_type must be 'cpu' or 'cuda', not {device_type!r}")
     # Checkpoints exchange their plans on the CPU, so gloo is always there.
-    backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" and not shared_gpu else "gloo"
+    backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
+    if shared_gpu and device_type == "cuda":
+        _let_nccl_share_gpus(world, timeout)
 
     ranks = _ranks_in_default_group(world, timeout)
     if ranks is None:
         group = _initialise_default_group(world, backend, timeout)
     else:
-        group = _existing_group(world, ranks, device_type, shared_gpu) or _subgroup(
+        group = _existing_group(world, ranks, device_type) or _subgroup(
             world, ranks, backend, timeout
         )
-    return _programs_mesh(group, device_type) or DeviceMesh.from_group(group, device_type)
-
-
-def _programs_mesh(group: dist.ProcessGroup, device_type: str) -> DeviceMesh | None:
-    """The dimension that `group` is of a larger mesh, since FSDP joins only those of one mesh."""
     if group is dist.group.WORLD and default_group_is_ours():
-        return None
-    # torch keeps no list of meshes, and a process group does not know its own.
-    for mesh in (found for found in gc.get_objects() if type(found) is DeviceMesh):
-        names = getattr(mesh, "_dim_group_names", [])
-        is_root = group.group_name in names and mesh._get_root_mesh() is mesh
-        if is_root and mesh.device_type == device_type and mesh.ndim > 1 and mesh.mesh_dim_names:
-            return mesh[mesh.mesh_dim_names[names.index(group.group_name)]]
-    return None
+        return DeviceMesh.from_group(group, device_type)
+    return _as_dimension(group, device_type)
+
+
+def _let_nccl_share_gpus(world: World, timeout: float) -> None:
+    """NCCL refuses two ranks of one host on one GPU, and gloo crashes on DTensor's GPU gathers."""
+    pose_as_a_host()
+    if _is_on_one_host(world, timeout) and world.size == launched_size():
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+
+
+def _as_dimension(group: dist.ProcessGroup, device_type: str) -> DeviceMesh:
+    """The mesh that slicing one from `init_device_mesh` would give, since FSDP joins no others.
+
+    A process group does not know its mesh, but its ranks and description tell the dimension.
+    """
+    ranks, everyone = dist.get_process_group_ranks(group), dist.get_world_size()
+    is_named = group.group_desc.startswith("mesh_") and len(ranks) < everyone
+    name = group.group_desc.removeprefix("mesh_") if is_named else "tp"
+    mesh = DeviceMesh.from_group(group, device_type, mesh_dim_names=(name,))
+    stride = ranks[1] - ranks[0] if len(ranks) > 1 else 1
+    if stride < 0 or everyone % (stride * len(ranks)):
+        return mesh
+    grid = torch.arange(everyone, device="cpu").view(-1, len(ranks), stride)
+    root = DeviceMesh(device_type, grid, mesh_dim_names=("<", name, ">"), _init_backend=False)
+    root._dim_group_names = [group.group_name] * 3  # only the middle one is ever used
+    vars(root).get("_pg_registry", {})[group.group_name] = group
+    return root[name] if root[name].mesh.tolist() == ranks else mesh
 
 
 def default_group_is_ours() -> bool:
@@ -92,15 +112,13 @@ def _initialise_default_group(world: World, backend: str, timeout: float) -> dis
     return group
 
 
-def _existing_group(
-    world: World, ranks: list[int], device_type: str, shared_gpu: bool
-) -> dist.ProcessGroup | None:
+def _existing_group(world: World, ranks: list[int], device_type: str) -> dist.ProcessGroup | None:
     """The world's own process group or the default one, if it has these ranks and can serve."""
     own = world.process_group if isinstance(world, TorchWorld) else None
     for group in (own, dist.group.WORLD):
         if group in c10d._world.pg_names and dist.get_process_group_ranks(group) == ranks:
             backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-            if device_type in backends and not (shared_gpu and backends[device_type] == "nccl"):
+            if device_type in backends and (device_type, backends[device_type]) != ("cuda", "gloo"):
                 return group
     return None
 
@@ -140,8 +158,12 @@ def _fresh_store(world: World, timeout: float) -> tuple[str, Store]:
     return name, _serve_from_first_rank(world, timeout)
 
 
+def _is_on_one_host(world: World, timeout: float) -> bool:
+    return len(set(world.exchange(physical_host_id().encode(), timeout))) == 1
+
+
 def _serve_from_first_rank(world: World, timeout: float) -> Store:
-    one_host = len(set(world.exchange(physical_host_id().encode(), timeout))) == 1
+    one_host = _is_on_one_host(world, timeout)
     if world.rank > 0:
         host, port = json.loads(world.exchange(b"", timeout)[0])
         return TCPStore(host, port, timeout=store_timeout(timeout))

@@ -2,11 +2,9 @@
 
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -53,36 +51,6 @@ def run_ranks(count, program, *, launcher=None, environment=None, timeout=300, g
 def run_under_mpiexec(count, arguments, **options):
     """A bare `mpiexec -n count python *arguments`, without `distgemm run`."""
     return run_python(["-c", _MPIEXEC, count, *arguments], **options)
-
-
-def run_in_one_job(count, commands, **options):
-    """Run each named script and its arguments in turn, so that the ranks import torch only once.
-
-    Returns a CompletedProcess for each name, with that script's output and the whole job's status.
-    """
-    with tempfile.TemporaryDirectory() as folder:
-        words = {name: list(map(str, command)) for name, command in commands.items()}
-        job = run_ranks(count, [PROGRAMS / "several.py", folder, json.dumps(words)], **options)
-        outputs = {
-            name: "".join(path.read_text() for path in sorted(Path(folder).glob(f"{name}.*")))
-            for name in commands
-        }
-    return {
-        name: subprocess.CompletedProcess(words[name], job.returncode, output, job.stderr)
-        for name, output in outputs.items()
-    }
-
-
-def assert_sections_pass(job, ranks, sections, ending=""):
-    assert job.returncode == 0, job.stdout + job.stderr
-    for section in sections:
-        assert len(re.findall(rf"\b{section} passed{ending}", job.stdout)) == ranks, job.stdout
-
-
-def run_sections(ranks, program, sections, *flags, ending="", **options):
-    job = run_ranks(ranks, [PROGRAMS / program, *flags, *sections], **options)
-    assert_sections_pass(job, ranks, sections, ending)
-    return job
 
 
 def run_python(arguments, *, environment=None, timeout=300, gpus=False):

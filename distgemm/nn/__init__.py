@@ -1,6 +1,6 @@
 """Tensor-parallel layers, and what training and saving them takes. See docs/layers.md."""
 
-from . import workarounds as _workarounds
+from . import hooks as _hooks
 from .checkpoints import full_state_dict, load_safetensors
 from .experts import MixtureOfExperts
 from .fp8 import quantize_weights
@@ -26,4 +26,4 @@ __all__ = [
     "sum_gradients",
 ]
 
-_workarounds.install()
+_hooks.install()

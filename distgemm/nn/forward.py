@@ -17,7 +17,7 @@ from .fp8 import Fp8Weight, quantized_operands
 from .graph import Kind, mark
 from .lazy import Gathered, whole
 from .parameters import Loader, OnGroup, local
-from .replicas import check_plain_parameters
+from .replicas import check_plain_parameters, note_running_models
 
 Sizes = Sequence[int] | None
 
@@ -261,6 +261,7 @@ def marked(result: Any, layout: Layout, kind: Kind, takes: Kind, *inputs: torch.
         return result
     node = (result[0] if isinstance(result, list) else result).grad_fn
     if not layout.is_checked and node is not None:
+        note_running_models()
 
         def check(_: object) -> None:
             check_plain_parameters(layout.group)

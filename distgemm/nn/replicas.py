@@ -2,9 +2,10 @@
 
 import collections
 import functools
-import gc
 import math
 import sys
+import traceback
+import weakref
 import zlib
 from typing import Any
 
@@ -23,6 +24,9 @@ from .parameters import Loader, OnGroup, local, place
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _HOOK = -1  # its key among a tensor's hooks, which torch numbers from 0
+
+# Modules that have children, by their `id`. An error finds a plain parameter's name in them.
+_models = weakref.WeakValueDictionary[int, nn.Module]()
 
 
 def sum_gradients(module: nn.Module, group: Group) -> None:
@@ -226,9 +230,21 @@ def _is_replica(parameter: torch.Tensor, group: Group) -> bool:
     return len(set(group.runtime.from_every_rank("a first backward", checksum(parameter)))) == 1
 
 
+def note_model(model: nn.Module, *_: object) -> None:
+    if not torch.compiler.is_compiling():
+        _models[id(model)] = model
+
+
+def note_running_models() -> None:
+    """For those that were copied, or built before this package was imported."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is nn.Module._call_impl.__code__:
+            note_model(frame.f_locals["self"])
+
+
 def _describe(parameter: torch.Tensor) -> str:
     """Its longest name in any module, since no one has said which of them is the model."""
-    modules = (found for found in gc.get_objects() if issubclass(type(found), nn.Module))
+    modules = list(_models.values())
     names = (name for m in modules for name, p in m.named_parameters() if p is parameter)
     return max(names, key=len, default=f"a parameter of shape {tuple(parameter.shape)}")
 

@@ -9,7 +9,7 @@ import pytest
 from distgemm.launch import LaunchError, SingleWorld, connect, launched_rank, launched_size
 from distgemm.launch.descriptors import share_descriptor
 from distgemm.launch.environment import DERIVED_VARIABLE, placement
-from distgemm.launch.hosts import host_id
+from distgemm.launch.hosts import host_id, pose_as_a_host
 from tests.jobs import Job
 from tests.programs.launch_cases import CASES
 from tests.ranks import LAUNCHERS, PROGRAMS, run_python, start_python
@@ -131,6 +131,18 @@ def test_bad_launcher_variables_are_named(monkeypatch, rank, message):
 def test_connect_names_a_bad_argument(arguments, message):
     with pytest.raises(ValueError, match=message):
         connect(**arguments)
+
+
+@pytest.mark.parametrize("given", ["", "elsewhere"])
+def test_posing_as_a_host_misleads_only_nccl(monkeypatch, given):
+    monkeypatch.setenv("NCCL_HOSTID", given)
+    before, names = host_id(), set()
+    for process in 7, 8:
+        monkeypatch.setattr("os.getpid", lambda process=process: process)
+        pose_as_a_host()
+        names.add(os.environ["NCCL_HOSTID"])
+    assert len(names) == 2
+    assert host_id() == before
 
 
 def test_nccl_hostid_overrides_the_host(monkeypatch):

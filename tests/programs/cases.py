@@ -44,7 +44,7 @@ def two_forwards_then_both_backwards(group, numbers):
         result.backward(group.shard(seed, 1))
         assert_exact(result, group.shard(expected, 1))
         assert_exact(shard.grad, group.shard(x.grad))
-        assert_exact(layer.weight.grad, group.shard(plain.weight.grad))
+        assert_exact(layer.weight.grad.to_local(), group.shard(plain.weight.grad))
 
 
 def results_too_large(group, numbers):

@@ -77,11 +77,9 @@ def lora(group, numbers):
         dg.nn.parallelize(dora, group)
 
 
-@mock.patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 def taking_over(group, numbers):
     group.mesh  # noqa: B018  # it starts torch.distributed
-    # transformers makes its own mesh, with NCCL, which takes ranks on one GPU only as other hosts.
-    os.environ.update(NCCL_HOSTID=f"rank{group.rank}", LOCAL_RANK=str(group.device.index or 0))
+    os.environ["LOCAL_RANK"] = str(group.device.index or 0)  # transformers takes it for the GPU
     for family, changes in [("qwen3", {}), ("llama", {"tie_word_embeddings": True})]:
         plain = small(family, **changes).to(group.device)
         folder = save_once(group, shared_folder(f"taking_over_{family}"), plain)

@@ -4,12 +4,10 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import nn
 
 from ...errors import DistGemmError
-from ...functional import all_gather_gemm
-from ...nn import ColumnParallelLinear
-from ...nn.checkpoints import open_checkpoint, read_own_part
+from ...functional import all_gather, all_gather_gemm, gemm
+from ...nn.checkpoints import open_checkpoint
 from ...runtime.group import Group, init
 from .catalog import Model
 from .link import IDLE, STOP, LinkToFront, Order
@@ -71,54 +69,41 @@ class Shards:
 
     def __init__(self, settings: Settings, models: Sequence[Model], group: Group) -> None:
         self._settings, self._models, self._group = settings, models, group
-        self._layers: dict[int, ColumnParallelLinear] = {}
+        self._layers: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
         self._files = contextlib.ExitStack()
         self._stored = self._files.enter_context(open_checkpoint(settings.weights))
 
     def multiply(self, order: Order, memory: torch.Tensor | None) -> None:
         """Rank 0 has the batch in `memory`, and gets the result there."""
         model, group = self._models[order.model], self._group
-        layer = self._layers.get(model.number) or self._load(model)
+        weight, bias = self._layers.get(model.number) or self._load(model)
         # The padding is whatever the memory held. No row of a product depends on another.
         padded = self._settings.padded(order.rows)
         if memory is None:
             batch = torch.empty((0, model.in_features), dtype=model.dtype, device=group.device)
         else:
             batch = _matrix(memory, model.dtype, padded, model.in_features).to(group.device)
-        result = layer(batch, sizes=[padded] + [0] * (group.size - 1))
-        if group.size > 1:
-            result = _gather_features(result, model.out_features, group)
+        if group.size == 1:
+            result = gemm(batch, weight.T, bias=bias)
+        else:
+            sizes = [padded] + [0] * (group.size - 1)
+            part = all_gather_gemm(batch, weight.T, group, sizes=sizes, bias=bias)
+            result = all_gather(part, group, -1)
         if memory is not None:
             _matrix(memory, model.dtype, order.rows, model.out_features).copy_(result[: order.rows])
 
-    def _load(self, model: Model) -> ColumnParallelLinear:
-        group = self._group
-        layer = self._layers[model.number] = ColumnParallelLinear(
-            model.in_features,
-            model.out_features,
-            bias=model.bias_dtype is not None,
-            group=group,
-            sequence_parallel=group.size > 1,  # rank 0 holds all the tokens
-            device="meta",
-        )
-        for kind, placeholder in list(layer.named_parameters()):
-            dtype = model.dtype if kind == "weight" else model.bias_dtype
-            shard = torch.empty(placeholder.shape, dtype=dtype, device=group.device)
-            read_own_part(shard, self._stored[f"{model.name}.{kind}"], layer.shardings[kind])
-            layer.register_parameter(kind, nn.Parameter(shard, requires_grad=False))
+    def _load(self, model: Model) -> tuple[torch.Tensor, torch.Tensor | None]:
+        weight = self._read(f"{model.name}.weight", model.dtype)
+        bias = model.bias_dtype and self._read(f"{model.name}.bias", model.bias_dtype)
+        self._layers[model.number] = weight, bias
         if len(self._layers) == len(self._models):
             self._stored.clear()
             self._files.close()
-        return layer
+        return weight, bias
 
-
-def _gather_features(part: torch.Tensor, features: int, group: Group) -> torch.Tensor:
-    """As a layer's `gather_output` does, but without its custom op, which takes seconds to load."""
-    no_columns = part.new_empty((features, 0))
-    whole: torch.Tensor = all_gather_gemm(
-        part, no_columns, group, -1, schedule="sequential", return_gathered=True
-    )[0]
-    return whole
+    def _read(self, key: str, dtype: torch.dtype) -> torch.Tensor:
+        """This rank's output features. Only their pages of the file's mapping are read."""
+        return self._group.shard(self._stored[key][...]).to(self._group.device, dtype, copy=True)
 
 
 def _matrix(memory: torch.Tensor, dtype: torch.dtype, rows: int, columns: int) -> torch.Tensor:
