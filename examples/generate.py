@@ -1,6 +1,6 @@
 """Generates text with a Hugging Face model whose layers are divided over the ranks.
 
-    mpirun -n 3 python examples/generate.py "Why is the sky blue?"
+    distgemm run -n 3 examples/generate.py "Why is the sky blue?"
     torchrun --nproc-per-node 3 examples/generate.py "Why is the sky blue?"
 
 The default model has 3 key-value heads, so it takes 1 or 3 ranks. Needs `transformers`.

@@ -1,6 +1,6 @@
 """Trains a small sequence-parallel transformer to predict the bytes of this file.
 
-    mpirun -n 2 python examples/train.py
+    distgemm run -n 2 examples/train.py
     torchrun --nproc-per-node 2 examples/train.py
 
 Each step has another sequence length. Without dropout, any number of ranks gives the same losses.

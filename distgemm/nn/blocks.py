@@ -1,5 +1,6 @@
 """Forward passes for the parts of a transformers model that are more than one Linear."""
 
+import inspect
 from types import MethodType
 from typing import Any
 
@@ -8,10 +9,46 @@ import torch.nn.functional as F
 from torch import nn
 
 from .. import functional
-from .forward import Layout, can_share_input, is_hooked, layout_of, marked, multiply
+from .forward import Layout, Siblings, can_share_input, is_hooked, layout_of, marked, multiply
 from .graph import Kind
 
 _GATED = {"swiglu": F.silu}  # the activations that a GEMM can apply to its gate
+_PROJECTIONS = "q_proj", "k_proj", "v_proj"
+_OTHER_INPUTS = {"key", "key_value_states", "encoder_hidden_states", "cross_attention_states"}
+
+
+def share_projections(model: nn.Module) -> None:
+    """q, k and v become one GEMM in transformers' self-attention, and so one sum in its backward.
+
+    Other code is left alone, because it might change the input in place between their calls.
+    """
+    for attention in model.modules():
+        layouts = [layout_of(attention._modules.get(name) or attention) for name in _PROJECTIONS]
+        forward = type(attention).forward
+        if (
+            all(layout and layout.is_column and _is_plain(layout) for layout in layouts)
+            and forward.__module__.startswith("transformers.models.")
+            and "forward" not in vars(attention)
+            and _OTHER_INPUTS.isdisjoint(inspect.signature(forward).parameters)
+            and len({attention.get_submodule(name).in_features for name in _PROJECTIONS}) == 1
+        ):
+            attention.forward = MethodType(_attention, attention)
+
+
+def _is_plain(layout: Layout) -> bool:
+    return layout.sequence_dim is None and not (layout.whole_features or layout.returns_dtensor)
+
+
+def _attention(attention: Any, *arguments: Any, **keywords: Any) -> Any:
+    layers: list[Any] = [*map(attention._modules.get, _PROJECTIONS)]
+    if torch.compiler.is_compiling() or not all(map(can_share_input, layers)):
+        return type(attention).forward(attention, *arguments, **keywords)
+    q, k, v = layers[0]._layout, layers[1]._layout, layers[2]._layout
+    q.siblings = k.siblings = v.siblings = Siblings(layers)
+    try:
+        return type(attention).forward(attention, *arguments, **keywords)
+    finally:
+        q.siblings = k.siblings = v.siblings = None
 
 
 def fuse_gated_mlps(model: nn.Module) -> None:

@@ -1,18 +1,21 @@
 """The forward passes of sharded linear layers and embeddings, whatever their module's class."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .. import functional
+from ..autograd.dispatch import apply
 from ..runtime.group import Group
+from ..spec.spec import Spec, describe
 from .fp8 import Fp8Weight, quantized_operands
 from .graph import Kind, mark
 from .lazy import Gathered, whole
@@ -24,6 +27,7 @@ Sizes = Sequence[int] | None
 GROUPS: weakref.WeakValueDictionary[DeviceMesh, Group] = weakref.WeakValueDictionary()
 
 _is_grad_enabled, _is_compiling = torch.is_grad_enabled, torch.compiler.is_compiling
+_is_autocasting = torch._C._is_any_autocast_enabled
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,6 +53,16 @@ class Layout(OnGroup):
     def __post_init__(self) -> None:
         special = self.whole_features, self.returns_dtensor, self.returns_partial, self.own_rows
         self.is_simple = self.sequence_dim is None and not any(special)
+        self.siblings: Siblings | None = None  # only while its block's forward runs
+
+
+class Siblings:
+    """Column layers that are about to be given one input. The first call multiplies for all."""
+
+    def __init__(self, layers: Sequence[nn.Module]) -> None:
+        self.layers = layers
+        self.input: torch.Tensor | None = None
+        self.products: dict[nn.Module, torch.Tensor] = {}
 
 
 def install(module: nn.Module, layout: Layout, forward: Callable[..., Any] | None = None) -> None:
@@ -66,17 +80,48 @@ def layout_of(module: nn.Module) -> Layout | None:
 
 def linear(module: Any, input: torch.Tensor, sizes: Sizes = None) -> Any:
     """`sizes` is every rank's number of tokens, if they are not divided by `group.split`."""
-    layout, parameters = module._layout, module._parameters
-    if layout.is_simple and not _is_grad_enabled() and not _is_compiling():
-        # Decoding is bound by the host, so its path is as short as can be.
-        weight = parameters.get("weight")
-        if type(weight) is DTensor and type(input) is torch.Tensor and "bias" in parameters:
-            b, bias = weight._local_tensor.t(), parameters["bias"]
-            keywords = {} if bias is None else {"bias": bias._local_tensor}
-            if layout.is_column:
-                return functional.gemm(input, b, **keywords)
-            return functional.gemm_all_reduce(input, b, layout.group, **keywords)
+    layout = module._layout
+    if (siblings := layout.siblings) is not None and type(input) is torch.Tensor:
+        if siblings.input is None:
+            siblings.input, results = input, multiply(siblings.layers, input, None)
+            siblings.products = dict(zip(siblings.layers, results, strict=True))
+        if siblings.input is input and module in siblings.products:
+            return siblings.products.pop(module)
+    if layout.is_simple and (results := infer((module,), input)):
+        return results[0]
     return _column(module, input, sizes) if layout.is_column else row(module, input, sizes, layout)
+
+
+def infer(modules: Sequence[Any], x: Any, activation: str | None = None) -> Any:
+    """The results of layers that share `x`, or None unless this is plain, eager inference.
+
+    Decoding is bound by the host, so it takes this short way to the runtime.
+    """
+    if _is_grad_enabled() or _is_compiling() or type(x) is not Tensor or _is_autocasting():
+        return None
+    tensors, biased = [x], ""
+    for module in modules:
+        weight, bias = module._parameters.get("weight"), module._parameters.get("bias", ...)
+        if type(weight) is not DTensor or not (bias is None or type(bias) is DTensor):
+            return None
+        layout, b = module._layout, weight._local_tensor.t()
+        if layout.own_rows or type(b) is not Tensor:
+            return None
+        tensors.append(b)
+        biased += "n" if bias is None else "y"
+    if "y" in biased:
+        biases = (module._parameters["bias"] for module in modules)
+        tensors += [bias._local_tensor for bias in biases if bias is not None]
+    return apply(_spec_of(layout.is_column, biased, activation), tensors, layout.group)
+
+
+@functools.cache
+def _spec_of(is_column: bool, biased: str, activation: str | None) -> Spec:
+    any_tensor = torch.empty(0, device="meta")
+    biases = [any_tensor if letter == "y" else None for letter in biased]
+    b, bias = ([any_tensor] * len(biases), biases) if len(biases) > 1 else (any_tensor, biases[0])
+    keywords = {"bias": bias if "y" in biased else None, "activation": activation}
+    return describe("gemm" if is_column else "gemm_all_reduce", any_tensor, b, keywords, {})[0]
 
 
 def _column(module: Any, x: torch.Tensor, sizes: Sizes) -> Any:
@@ -102,6 +147,9 @@ def multiply(modules: Sequence[Any], x: torch.Tensor, sizes: Sizes, **keywords: 
     """This rank's features of column layers that share the input `x`, as a list."""
     layout = modules[0]._layout
     group, dim, is_summed = layout.group, layout.sequence_dim, False
+    activation = keywords.get("activation")
+    if dim is None and (results := infer(modules, x, activation)):
+        return results[0] if activation else results
     if isinstance(x, Gathered) and x._value is None:
         dim, sizes, x = x.sequence_dim, x.sizes, x.part
     elif isinstance(x := whole(x), DTensor):
@@ -286,7 +334,7 @@ def is_hooked(module: nn.Module) -> bool:
 
 def can_share_input(module: nn.Module) -> bool:
     """Whether `multiply` can stand in for calling it. A wrapper or a hook would be skipped."""
-    layout = getattr(module, "_layout", None)
+    layout: Layout | None = module.__dict__.get("_layout")
     return layout is not None and layout.is_column and not is_hooked(module)
 
 

@@ -116,6 +116,7 @@ def parallelize(
     for module in summed:
         declare(module)
     blocks.fuse_gated_mlps(model)
+    blocks.share_projections(model)
     if sequence_parallel:
         sequence.install(pretrained, group)
     huggingface.announce(model, group)

@@ -23,6 +23,7 @@ from .graph import Kind, uses
 from .parameters import Loader, OnGroup, local, place
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_FEW = 1 << 14  # elements, such as a batch of tokens, that are quicker to copy than to add
 _HOOK = -1  # its key among a tensor's hooks, which torch numbers from 0
 
 # Modules that have children, by their `id`. An error finds a plain parameter's name in them.
@@ -231,7 +232,7 @@ def _is_replica(parameter: torch.Tensor, group: Group) -> bool:
 
 
 def note_model(model: nn.Module, *_: object) -> None:
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and id(model) not in _models:
         _models[id(model)] = model
 
 
@@ -255,6 +256,8 @@ def checksum(tensor: torch.Tensor) -> int:
     if tensor.is_meta or tensor.numel() == 0:
         return total
     bits = tensor.detach().flatten().contiguous()
+    if tensor.numel() <= _FEW:
+        return zlib.crc32(bits.cpu().view(torch.uint8).numpy().tobytes(), total)
     bits = bits.view(_BITS[min(4, tensor.element_size())]).view(math.prod(tensor.shape[:1]), -1)
     sums = torch.cat([bits.sum(dim, dtype=bits.dtype) for dim in (0, 1)])
     return zlib.crc32(sums.cpu().numpy().tobytes(), total)

@@ -3,6 +3,8 @@
 The cases share few launches, because a rank takes ten seconds to import transformers.
 """
 
+from importlib.util import find_spec
+
 import pytest
 
 from tests.jobs import Job
@@ -21,10 +23,20 @@ from tests.programs import (
 GRADIENTS = ["gathers", "reductions", "lists", "autocast", "bad_arguments", "compiled"]
 PRETRAINED = {"SMOLLM": "HuggingFaceTB/SmolLM2-135M-Instruct", "PYTHIA": "EleutherAI/pythia-70m"}
 LONG = {"timeout": 590}
+HAS_PEFT = find_spec("peft") is not None  # and so accelerate, which it needs
+WITH_PEFT = {"lora", "taking_over", "trainer", "accelerator", "fine_tuning"}
+
+
+def where_installed(cases):
+    skip = pytest.mark.skipif(not HAS_PEFT, reason="needs peft and accelerate")
+    return [
+        case._replace(marks=[*case.marks, skip]) if case.values[0].name in WITH_PEFT else case
+        for case in cases
+    ]
 
 
 def on_two(job):
-    return (
+    return where_installed(
         job.cases("ecosystem", ecosystem.CASES)
         + job.cases("hugging_face", hugging_face.CASES)
         + job.cases("sequence", sequence.CASES)
@@ -92,7 +104,7 @@ def pretrained():
 @pytest.mark.parametrize(
     "case",
     Job(3, launcher="mpi").cases("models", ["smollm", "the_generation_example"])
-    + Job(2, launcher="torch").cases("hugging_face", ["fine_tuning"]),
+    + where_installed(Job(2, launcher="torch").cases("hugging_face", ["fine_tuning"])),
 )
 def test_pretrained_models(case, pretrained):
     print(*case.run(**pretrained)[:1])

@@ -4,8 +4,6 @@ import copy
 import os
 from unittest import mock
 
-import accelerate
-import peft
 import pytest
 import tokenizers
 import torch
@@ -25,6 +23,12 @@ from tests.programs.transformer import (
     wait_for_all,
 )
 from tests.ranks import ROOT
+
+try:
+    import accelerate
+    import peft
+except ImportError:  # the cases that need them are skipped
+    accelerate = peft = None
 
 LOAD = transformers.AutoModelForCausalLM.from_pretrained
 

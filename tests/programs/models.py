@@ -24,6 +24,7 @@ from tests.programs.transformer import (
     equal,
     loss_of,
     pair_of_models,
+    rounds,
     shared_folder,
     wait_for_all,
     whole,
@@ -141,6 +142,30 @@ def shared_modules(group, numbers):
     assert_acts_like(model, plain, group)
     base = dg.nn.parallelize(copy.deepcopy(plain.model), group)
     close(base(prompt(group)).last_hidden_state, plain.model(prompt(group)).last_hidden_state)
+
+
+def shared_inputs(group, numbers):
+    """q, k and v are one call, and so are gate and up, unless a hook may change one's weight."""
+    plain, model = pair("qwen2", group, num_hidden_layers=1)
+    assert_acts_like(model, plain, group)
+    loss = model(prompt(group)).logits.sum()
+    with rounds(group) as names:
+        loss.backward()
+    assert names.count("gemm_all_reduce") == 3  # the third is the head's
+
+    attentions = [each.model.layers[0].self_attn for each in (model, plain)]
+    x = torch.ones(1, 96, device=group.device)
+    with torch.no_grad():
+        attentions[0].q_proj(x)
+        for attention in attentions:  # outside its block, a layer keeps nothing for another
+            attention.k_proj.weight.mul_(2)
+        close(attentions[0].k_proj(x), group.shard(attentions[1].k_proj(x), -1))
+    for attention in attentions:
+        attention.v_proj.register_forward_pre_hook(lambda module, arguments: arguments[0] * 3)
+        attention.q_proj.register_forward_hook(lambda module, arguments, result: result + 1)
+    for each in model, plain:
+        each.zero_grad()
+    assert_acts_like(model, plain, group)
 
 
 def the_share_is_reported(group, numbers):
@@ -315,6 +340,7 @@ CASES = [
     families,
     refusals,
     shared_modules,
+    shared_inputs,
     the_share_is_reported,
     in_fp8,
     initialising,

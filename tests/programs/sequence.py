@@ -3,7 +3,6 @@
 import copy
 from unittest import mock
 
-import peft
 import pytest
 import torch
 from torch import nn
@@ -12,7 +11,7 @@ import distgemm as dg
 from distgemm import functional
 from tests.programs.models import small
 from tests.programs.operations import main
-from tests.programs.transformer import assert_same_gradients, close, counting, equal, spy
+from tests.programs.transformer import assert_same_gradients, close, counting, equal, rounds, spy
 
 FAMILIES = ["llama", "qwen3", "gemma2", "mistral", "phi3"]
 
@@ -64,9 +63,9 @@ def operations(group, numbers):
         assert (scatters.call_count, reductions.call_count) == (4, 0)
         assert [call.args[0].shape for call in copies.call_args_list] == [(1, 2, tokens.numel())]
         assert result.logits.shape == (2, 7, 64)
-        with torch.no_grad():
-            model.eval()(tokens[:, :1])
-        assert (scatters.call_count, reductions.call_count) == (4, 4)
+    with torch.no_grad(), rounds(group) as names:
+        model.eval()(tokens[:, :1])
+    assert [name for name in names if "gemm" in name] == ["gemm_all_reduce"] * 4
 
 
 def capped_logits_stay_divided(group, numbers):
@@ -102,6 +101,10 @@ def ways_to_run(group, numbers):
         plain, model = pair("qwen3", group)
         model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         assert_same_step(copy.deepcopy(model), plain, batch(7, group))
+
+
+def lora(group, numbers):
+    import peft
 
     config = peft.LoraConfig(target_modules=["q_proj", "o_proj"], init_lora_weights=False)
     plain = peft.get_peft_model(small("llama"), config).to(group.device)
@@ -180,6 +183,7 @@ CASES = [
     capped_logits_stay_divided,
     usual_outputs,
     ways_to_run,
+    lora,
     compiled,
     dropout,
 ]

@@ -1,5 +1,6 @@
 """A small transformer, unsharded in plain torch or sequence-parallel, and how tests train it."""
 
+import contextlib
 import functools
 import os
 from pathlib import Path
@@ -149,6 +150,19 @@ def assert_same_weights(model, plain, assert_same=close):
 
 def spy(operation):
     return mock.patch.object(functional, operation, wraps=getattr(functional, operation))
+
+
+@contextlib.contextmanager
+def rounds(group):
+    """The names of the operations that the group runs meanwhile, in backward passes too."""
+    names, run = [], group.runtime.run
+
+    def record(kind, spec, tensors):
+        names.append(spec.operation)
+        return run(kind, spec, tensors)
+
+    with mock.patch.object(group.runtime, "run", record):
+        yield names
 
 
 def shared_folder(name):
