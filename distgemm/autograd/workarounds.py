@@ -105,7 +105,9 @@ def count_tokens_in_styles(counted: Callable[..., Any], gathered: Callable[..., 
 
     def for_block(style: Any, x: Any, mesh: Any, layout: Any, desired: Any) -> Any:
         x = counted(x, mesh, layout)
-        if layout is None or desired != Replicate() or torch.compiler.is_compiling():
+        is_gather = layout is not None and desired == Replicate()
+        # A style that was applied before this work-around does not know its block.
+        if not (is_gather and hasattr(style, "block")) or torch.compiler.is_compiling():
             return prepare_input(style, x, mesh, layout, desired)
         usual = functools.partial(prepare_input, style, x, mesh, layout, desired)
         return gathered(x, style.block, usual)
