@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,11 +9,12 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
-from .. import functional
 from ..runtime.group import Group
 from .forward import layout_of
 from .parameters import OnGroup, gather_state
+from .randomness import shared_randomness
 from .rehearsal import meta_copy
+from .trainer import prepare_trainer
 
 
 def _pretrained(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -100,8 +100,8 @@ def announce(model: nn.Module, group: Group) -> None:
 
     if group.size > 1 and pretrained.can_generate() and "generate" not in vars(pretrained):
         pretrained.generate = _Generate(pretrained, group)
-    if group.device.type == "cpu":
-        _let_accelerate_use_cpu_ranks()
+    if group.size > 1:
+        prepare_trainer()
     if pretrained._device_mesh is None and pretrained._tp_size is None:
         shared, own = pretrained.config, copy.copy(pretrained.config)  # another model may have it
         for module in pretrained.modules():
@@ -132,21 +132,6 @@ class _Saving(OnGroup):
             torch.distributed.barrier(self.group.mesh.get_group())
 
 
-def _let_accelerate_use_cpu_ranks() -> None:
-    """Trainer's tensor parallelism works on CPU ranks, but accelerate checks for accelerators."""
-    config: Any = getattr(sys.modules.get("accelerate"), "ParallelismConfig", None)
-    if config is None or config._validate_accelerator.__module__ == __name__:
-        return
-    validate = config._validate_accelerator
-
-    def unless_on_cpus(self: Any, accelerator: Any) -> None:
-        is_all_shared = 1 < self.tp_size == self.total_size == accelerator.num_processes
-        if not (is_all_shared and accelerator.device.type == "cpu"):
-            validate(self, accelerator)
-
-    config._validate_accelerator = unless_on_cpus
-
-
 class _Generate(OnGroup):
     """`generate`, in which every rank draws rank 0's random numbers and so the same tokens."""
 
@@ -154,20 +139,8 @@ class _Generate(OnGroup):
         self.model, self.group = model, group
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        group, device = self.group, self.group.device
-        generator = torch.default_generator
-        if device.type == "cuda":
-            generator = torch.cuda.default_generators[device.index]
-        own = generator.get_state()
-        states = group.runtime.from_every_rank("generate", zlib.crc32(own.numpy().tobytes()))
-        if len(set(states)) > 1:
-            first = functional.all_gather(own.view(torch.int32)[None].to(device), group)[0]
-            generator.set_state(first.cpu().view(torch.uint8).clone())
-        try:
+        with shared_randomness(self.group):
             return type(self.model).generate(self.model, *arguments, **keywords)  # type: ignore[attr-defined]
-        finally:
-            if states[group.rank] != states[0]:
-                generator.set_state(own)
 
 
 def converted(model: nn.Module, stored: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from ..errors import MismatchError
 from ..runtime.group import Group, check_group
-from . import blocks, huggingface, sequence
+from . import blocks, huggingface, randomness, sequence
 from .forward import Layout, embedding, install, layout_of, linear
 from .fp8 import Model
 from .heads import with_too_few_heads
@@ -117,6 +117,8 @@ def parallelize(
         declare(module)
     blocks.fuse_gated_mlps(model)
     blocks.share_projections(model)
+    if pretrained is not None:
+        randomness.install(pretrained, group)
     if sequence_parallel:
         sequence.install(pretrained, group)
     huggingface.announce(model, group)

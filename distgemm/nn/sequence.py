@@ -20,6 +20,7 @@ from .forward import Layout, gather_features, gathered, is_hooked, layout_of, li
 from .graph import Kind, mark
 from .lazy import Lazy, whole
 from .parameters import OnGroup
+from .randomness import can_reseed, own_randomness
 from .replicas import declare
 
 DIM = 1  # of `[batch, sequence, hidden]`
@@ -154,21 +155,6 @@ class _Sequence(OnGroup):
         sizes = self.group.runtime.from_every_rank("output_hidden_states", x.shape[DIM])
         return self.gather(x, sizes) if sum(sizes) == last.shape[DIM] else x
 
-    @contextlib.contextmanager
-    def own_randomness(self) -> Iterator[None]:
-        """Gives each rank other random numbers, and leaves their shared stream in step."""
-        device = self.group.device
-        generator = torch.default_generator
-        seed = int(torch.randint(1 << 31, (), device="cpu")) * self.group.size + self.group.rank
-        if device.type == "cuda":
-            generator = torch.cuda.default_generators[device.index]
-        shared = generator.get_state()
-        generator.manual_seed(seed)
-        try:
-            yield
-        finally:
-            generator.set_state(shared)
-
 
 class _Unreduced(Lazy):
     """A row layer's result, which `scatter` reduces to this rank's tokens alone."""
@@ -191,7 +177,7 @@ def _block(block: Any, *arguments: Any, **keywords: Any) -> Any:
     if torch.compiler.is_compiling():
         output = block._forward(*arguments, **keywords)
     else:
-        with _deferring(block, x, state):
+        with _deferring(block, x):
             output = block._forward(*arguments, **keywords)
     result = output[0] if isinstance(output, tuple) else output
     if isinstance(result, _Unreduced) and result._value is None:
@@ -202,8 +188,8 @@ def _block(block: Any, *arguments: Any, **keywords: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _deferring(block: nn.Module, tokens: Any, state: _Sequence) -> Iterator[None]:
-    """Within this, the block's row layers return lazy results, and its heads drop on their own."""
+def _deferring(block: nn.Module, tokens: Any) -> Iterator[None]:
+    """Within this, the block's row layers return lazy results."""
     rows = {
         child: child.forward
         for child in block.children()
@@ -212,7 +198,6 @@ def _deferring(block: nn.Module, tokens: Any, state: _Sequence) -> Iterator[None
     }
 
     def defer(module: Any, input: torch.Tensor) -> Any:
-        randomness.close()
         if input.shape[:-1] != tokens.shape[:-1]:
             return linear(module, input)
         layout, kind = dataclasses.replace(module._layout, sequence_dim=DIM), input.device.type
@@ -225,34 +210,19 @@ def _deferring(block: nn.Module, tokens: Any, state: _Sequence) -> Iterator[None
             scatter=lambda: row(module, input, tokens.sizes, layout),
         )
 
-    with contextlib.ExitStack() as randomness:
-        if block.training and _drops_shards(block, rows):
-            randomness.enter_context(state.own_randomness())
-        for module in rows:
-            vars(module)["forward"] = MethodType(defer, module)
-        try:
-            yield
-        finally:
-            for module, forward in rows.items():
-                vars(module)["forward"] = forward
-
-
-def _drops_shards(block: nn.Module, rows: dict[nn.Module, Any]) -> bool:
-    """Whether it has dropout, and all that comes before its row layer is divided."""
-    rates = [value for name, value in vars(block).items() if "drop" in name]
-    rates += [child.p for child in block.children() if isinstance(child, nn.Dropout)]
-    layouts = [layout_of(module) for module in rows]
-    return (
-        any(isinstance(rate, float) and rate > 0 for rate in rates)
-        and any(layout and not layout.whole_features for layout in layouts)
-        # An adapter drops from the whole input, and so needs one mask on every rank.
-        and not any("lora_dropout" in child._modules for child in block.children())
-    )
+    for module in rows:
+        vars(module)["forward"] = MethodType(defer, module)
+    try:
+        yield
+    finally:
+        for module, forward in rows.items():
+            vars(module)["forward"] = forward
 
 
 def _dropout(module: Any, input: torch.Tensor) -> torch.Tensor:
-    is_active = module.training and module.p > 0 and not torch.compiler.is_compiling()
-    with module._sequence.own_randomness() if is_active else contextlib.nullcontext():
+    group = module._sequence.group
+    is_active = module.training and module.p > 0 and can_reseed(group)
+    with own_randomness(group) if is_active else contextlib.nullcontext():
         return nn.Dropout.forward(module, input)
 
 

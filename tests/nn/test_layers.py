@@ -24,7 +24,7 @@ GRADIENTS = ["gathers", "reductions", "lists", "autocast", "bad_arguments", "com
 PRETRAINED = {"SMOLLM": "HuggingFaceTB/SmolLM2-135M-Instruct", "PYTHIA": "EleutherAI/pythia-70m"}
 LONG = {"timeout": 590}
 HAS_PEFT = find_spec("peft") is not None  # and so accelerate, which it needs
-WITH_PEFT = {"lora", "taking_over", "trainer", "accelerator", "fine_tuning"}
+WITH_PEFT = {"lora", "taking_over", "trainer", "trainer_resumes", "accelerator", "fine_tuning"}
 
 
 def where_installed(cases):

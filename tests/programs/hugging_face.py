@@ -133,6 +133,36 @@ def trainer(group, numbers):
         assert result.training_loss == pytest.approx(sum(losses).item() / 3, rel=1e-4)
 
 
+def trainer_resumes(group, numbers):
+    """With Trainer's default optimiser, whose saved state is that of the unsharded model."""
+    dataset = [{"input_ids": row, "labels": row} for row in torch.arange(56).view(8, 7)]
+    folder = shared_folder("trainer_resumes")
+
+    def train(adapt, checkpoint=None):
+        forget_accelerator()
+        model = adapt(small("qwen3", num_hidden_layers=1, attention_dropout=0.1))
+        dg.nn.parallelize(model.to(group.device), group, sequence_parallel=adapt is with_lora)
+        settings = transformers.TrainingArguments(
+            folder,
+            max_steps=3,
+            save_steps=2,
+            learning_rate=0.01,
+            per_device_train_batch_size=2,
+            disable_tqdm=True,
+            use_cpu=group.device.type == "cpu",
+        )
+        transformers.Trainer(model, settings, train_dataset=dataset).train(checkpoint)
+        wait_for_all(group)
+        return model
+
+    for adapt in with_lora, lambda model: model:
+        models = train(adapt), train(adapt, str(folder / "checkpoint-2"))
+        close(*map(dg.nn.full_state_dict, models), rtol=0, atol=1e-6)
+    state = torch.load(folder / "checkpoint-2" / "optimizer.pt")["state"]
+    assert sum(each["exp_avg"].numel() for each in state.values()) == models[0].num_parameters()
+    assert {type(each["exp_avg"]) for each in state.values()} == {torch.Tensor}
+
+
 def accelerator(group, numbers):
     is_cpu = group.device.type == "cpu"
     # On GPUs accelerate itself refuses DTensors without this config.
@@ -202,7 +232,15 @@ def fine_tuning(group, numbers):
     assert error < 1e-4 * largest
 
 
-CASES = [lora, taking_over, trainer, accelerator, end_tokens_in_the_example, fine_tuning]
+CASES = [
+    lora,
+    taking_over,
+    trainer,
+    trainer_resumes,
+    accelerator,
+    end_tokens_in_the_example,
+    fine_tuning,
+]
 
 if __name__ == "__main__":
     main(CASES)

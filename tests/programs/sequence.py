@@ -1,6 +1,7 @@
 """Checks `parallelize(sequence_parallel=True)` against the unsharded model, on 2, 3 or 4 ranks."""
 
 import copy
+import itertools
 from unittest import mock
 
 import pytest
@@ -119,39 +120,43 @@ def compiled(group, numbers):
 
 
 def dropout(group, numbers):
-    def masks(family, **changes):
+    def masks(family, divides, seed, **changes):
         """For each dropout of a forward pass, whether the ranks' masks agree."""
-        _, model = pair(family, group, num_hidden_layers=1, attention_dropout=0.5, **changes)
-        tokens, drop, agreements, grads = (
-            batch(2 * group.size, group),
-            nn.functional.dropout,
-            [],
-            [],
-        )
+        plain = small(family, num_hidden_layers=1, attention_dropout=0.5, **changes)
+        model = dg.nn.parallelize(plain.to(group.device), group, sequence_parallel=divides)
+        tokens, drop = batch(2 * group.size, group), nn.functional.dropout
+        agreements, grads = [], []
 
         def record(x, *arguments, **keywords):
             mask = drop(torch.ones(x.shape, device=x.device), *arguments, **keywords)
             every = functional.all_gather(mask[None], group)
-            agreements.append(bool((every == every[0]).all()))
+            if not mask.eq(1).all():
+                agreements.append(bool((every == every[0]).all()))
             return x * mask
 
+        torch.manual_seed(seed)
         with mock.patch.object(nn.functional, "dropout", record):
             model(tokens)
         for checkpointed in False, True:
             if checkpointed:
                 model.gradient_checkpointing_enable()
-            torch.manual_seed(3)
+            torch.manual_seed(seed)
             model.zero_grad()
             model(tokens, labels=tokens, use_cache=False).loss.backward()
             grads.append([parameter.grad.to_local() for parameter in model.parameters()])
         close(*grads)
-        states = group.runtime.from_every_rank("a test", float(torch.rand((), device=group.device)))
-        assert len(set(states)) == 1
+        replicas = functional.all_gather(model.model.norm.weight.grad.to_local()[None], group)
+        close(replicas, replicas[:1].expand_as(replicas))
+        draws = group.runtime.from_every_rank("a test", float(torch.rand((), device=group.device)))
+        assert len(set(draws)) == len(set(group.runtime.from_every_rank("a test", seed)))
         return agreements
 
-    assert masks("llama") == [False]
-    # Every rank runs all of Phi-3's heads, and then drops from its own tokens.
-    assert masks("phi3", resid_pdrop=0.5) == [True, False, False]
+    for divides, seed in itertools.product((True, False), (3, 3 + group.rank)):
+        assert masks("llama", divides, seed) == [False]
+        # Every rank runs all of Phi-3's heads. Then it has its own tokens, or all of them.
+        assert masks("phi3", divides, seed, resid_pdrop=0.5) == [True, not divides, not divides]
+        # This attention drops from its own heads, and then from the sum of all.
+        assert masks("starcoder2", divides, seed, residual_dropout=0.5) == [False, True, True]
 
 
 def saved_bytes(model, tokens):

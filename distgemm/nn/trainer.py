@@ -1,0 +1,109 @@
+"""Lets transformers' Trainer take a sharded model, with its checkpoints, on CPU ranks too."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from .parameters import gather_state, own_part, wrap
+from .training import first_layout
+
+
+def prepare_trainer() -> None:
+    if "accelerate" in sys.modules:  # transformers imports it if it is there, and Trainer needs it
+        _let_accelerate_use_cpu_ranks()
+        _let_trainer_resume()
+
+
+@functools.cache
+def _let_accelerate_use_cpu_ranks() -> None:
+    """Trainer's tensor parallelism works on CPU ranks, but accelerate checks for accelerators."""
+    config: Any = getattr(sys.modules["accelerate"], "ParallelismConfig", None)
+    if config is None:
+        return
+    validate = config._validate_accelerator
+
+    def unless_on_cpus(self: Any, accelerator: Any) -> None:
+        is_all_shared = 1 < self.tp_size == self.total_size == accelerator.num_processes
+        if not (is_all_shared and accelerator.device.type == "cpu"):
+            validate(self, accelerator)
+
+    config._validate_accelerator = unless_on_cpus
+
+
+@functools.cache
+def _let_trainer_resume() -> None:
+    """Trainer would save only rank 0's optimiser, and so refuses. This saves the whole state."""
+    import transformers
+
+    trainer: Any = transformers.Trainer
+    create = trainer.__init__
+    save, load = trainer._save_optimizer_and_scheduler, trainer._load_optimizer_and_scheduler
+
+    @functools.wraps(create)
+    def create_for_ours(
+        self: Any, model: Any = None, args: Any = None, *rest: Any, **more: Any
+    ) -> None:
+        if not _is_ours(model):
+            create(self, model, args, *rest, **more)
+            return
+        args = args or transformers.TrainingArguments("tmp_trainer")  # Trainer's own default
+        with _replaced(args, "save_only_model", True):
+            create(self, model, args, *rest, **more)
+
+    def save_whole(self: Any, folder: str) -> None:
+        if not _is_ours(self.model) or self.is_fsdp_enabled:
+            save(self, folder)
+            return
+        state, keep = self.optimizer.state_dict(), self.args.should_save
+        state["state"] = {i: gather_state(own, keep=keep) for i, own in state["state"].items()}
+        with _replaced(self.optimizer, "state_dict", lambda: state):
+            save(self, folder)
+
+    def load_own_part(self: Any, folder: str | None) -> None:
+        """Trainer's would read the whole state onto each rank's GPU."""
+        path = Path(folder or "", "optimizer.pt")
+        if not (folder and path.is_file() and _is_ours(self.model)) or self.is_fsdp_enabled:
+            load(self, folder)
+            return
+        state = torch.load(path, "cpu", weights_only=True, mmap=True)
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        for index, moments in state["state"].items():
+            for key in moments.keys() - {"step"}:
+                moments[key] = _like(parameters[index], moments[key])
+        self.optimizer.load_state_dict(state)
+        schedule = torch.load(path.with_name("scheduler.pt"), weights_only=True)
+        self.lr_scheduler.load_state_dict(schedule)
+
+    trainer.__init__ = create_for_ours
+    trainer._save_optimizer_and_scheduler = save_whole
+    trainer._load_optimizer_and_scheduler = load_own_part
+
+
+def _is_ours(model: object) -> bool:
+    return isinstance(model, nn.Module) and first_layout(model) is not None
+
+
+def _like(parameter: torch.Tensor, whole: Any) -> Any:
+    if not isinstance(parameter, DTensor) or getattr(whole, "shape", None) != parameter.shape:
+        return whole
+    part = torch.empty_like(parameter._local_tensor, dtype=whole.dtype)
+    return wrap(part.copy_(own_part(whole, parameter)), parameter)
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    before = dict(vars(owner))
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        if name in before:
+            vars(owner)[name] = before[name]
