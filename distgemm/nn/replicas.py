@@ -2,9 +2,10 @@
 
 import collections
 import functools
-import gc
 import math
 import sys
+import traceback
+import weakref
 import zlib
 from typing import Any
 
@@ -22,7 +23,11 @@ from .graph import Kind, uses
 from .parameters import Loader, OnGroup, local, place
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_FEW = 1 << 14  # elements, such as a batch of tokens, that are quicker to copy than to add
 _HOOK = -1  # its key among a tensor's hooks, which torch numbers from 0
+
+# Modules that have children, by their `id`. An error finds a plain parameter's name in them.
+_models = weakref.WeakValueDictionary[int, nn.Module]()
 
 
 def sum_gradients(module: nn.Module, group: Group) -> None:
@@ -226,9 +231,21 @@ def _is_replica(parameter: torch.Tensor, group: Group) -> bool:
     return len(set(group.runtime.from_every_rank("a first backward", checksum(parameter)))) == 1
 
 
+def note_model(model: nn.Module, *_: object) -> None:
+    if not torch.compiler.is_compiling() and id(model) not in _models:
+        _models[id(model)] = model
+
+
+def note_running_models() -> None:
+    """For those that were copied, or built before this package was imported."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is nn.Module._call_impl.__code__:
+            note_model(frame.f_locals["self"])
+
+
 def _describe(parameter: torch.Tensor) -> str:
     """Its longest name in any module, since no one has said which of them is the model."""
-    modules = (found for found in gc.get_objects() if issubclass(type(found), nn.Module))
+    modules = list(_models.values())
     names = (name for m in modules for name, p in m.named_parameters() if p is parameter)
     return max(names, key=len, default=f"a parameter of shape {tuple(parameter.shape)}")
 
@@ -239,6 +256,8 @@ def checksum(tensor: torch.Tensor) -> int:
     if tensor.is_meta or tensor.numel() == 0:
         return total
     bits = tensor.detach().flatten().contiguous()
+    if tensor.numel() <= _FEW:
+        return zlib.crc32(bits.cpu().view(torch.uint8).numpy().tobytes(), total)
     bits = bits.view(_BITS[min(4, tensor.element_size())]).view(math.prod(tensor.shape[:1]), -1)
     sums = torch.cat([bits.sum(dim, dtype=bits.dtype) for dim in (0, 1)])
     return zlib.crc32(sums.cpu().numpy().tobytes(), total)

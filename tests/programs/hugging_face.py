@@ -4,8 +4,6 @@ import copy
 import os
 from unittest import mock
 
-import accelerate
-import peft
 import pytest
 import tokenizers
 import torch
@@ -25,6 +23,12 @@ from tests.programs.transformer import (
     wait_for_all,
 )
 from tests.ranks import ROOT
+
+try:
+    import accelerate
+    import peft
+except ImportError:  # the cases that need them are skipped
+    accelerate = peft = None
 
 LOAD = transformers.AutoModelForCausalLM.from_pretrained
 
@@ -77,11 +81,9 @@ def lora(group, numbers):
         dg.nn.parallelize(dora, group)
 
 
-@mock.patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
 def taking_over(group, numbers):
     group.mesh  # noqa: B018  # it starts torch.distributed
-    # transformers makes its own mesh, with NCCL, which takes ranks on one GPU only as other hosts.
-    os.environ.update(NCCL_HOSTID=f"rank{group.rank}", LOCAL_RANK=str(group.device.index or 0))
+    os.environ["LOCAL_RANK"] = str(group.device.index or 0)  # transformers takes it for the GPU
     for family, changes in [("qwen3", {}), ("llama", {"tie_word_embeddings": True})]:
         plain = small(family, **changes).to(group.device)
         folder = save_once(group, shared_folder(f"taking_over_{family}"), plain)
@@ -129,6 +131,36 @@ def trainer(group, numbers):
             optimizer.step()
         assert_same_weights(model, plain, close if rate else equal)
         assert result.training_loss == pytest.approx(sum(losses).item() / 3, rel=1e-4)
+
+
+def trainer_resumes(group, numbers):
+    """With Trainer's default optimiser, whose saved state is that of the unsharded model."""
+    dataset = [{"input_ids": row, "labels": row} for row in torch.arange(56).view(8, 7)]
+    folder = shared_folder("trainer_resumes")
+
+    def train(adapt, checkpoint=None):
+        forget_accelerator()
+        model = adapt(small("qwen3", num_hidden_layers=1, attention_dropout=0.1))
+        dg.nn.parallelize(model.to(group.device), group, sequence_parallel=adapt is with_lora)
+        settings = transformers.TrainingArguments(
+            folder,
+            max_steps=3,
+            save_steps=2,
+            learning_rate=0.01,
+            per_device_train_batch_size=2,
+            disable_tqdm=True,
+            use_cpu=group.device.type == "cpu",
+        )
+        transformers.Trainer(model, settings, train_dataset=dataset).train(checkpoint)
+        wait_for_all(group)
+        return model
+
+    for adapt in with_lora, lambda model: model:
+        models = train(adapt), train(adapt, str(folder / "checkpoint-2"))
+        close(*map(dg.nn.full_state_dict, models), rtol=0, atol=1e-6)
+    state = torch.load(folder / "checkpoint-2" / "optimizer.pt")["state"]
+    assert sum(each["exp_avg"].numel() for each in state.values()) == models[0].num_parameters()
+    assert {type(each["exp_avg"]) for each in state.values()} == {torch.Tensor}
 
 
 def accelerator(group, numbers):
@@ -200,7 +232,15 @@ def fine_tuning(group, numbers):
     assert error < 1e-4 * largest
 
 
-CASES = [lora, taking_over, trainer, accelerator, end_tokens_in_the_example, fine_tuning]
+CASES = [
+    lora,
+    taking_over,
+    trainer,
+    trainer_resumes,
+    accelerator,
+    end_tokens_in_the_example,
+    fine_tuning,
+]
 
 if __name__ == "__main__":
     main(CASES)
