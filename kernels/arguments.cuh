@@ -95,6 +95,7 @@ struct Control {
     Control* peers[kMaxRanks];      // null where a rank's memory is not mapped
     u64* announcements[kMaxRanks];  // this rank's `entered` pair at each peer
     u64 entered[kMaxRanks][2];      // plan << 32 | round, by the round's parity
+    u32 headers[kMaxRanks][4];      // over NCCL: every rank's first four words, at a round's end
 
     DG_INLINE u32* word(int index) { return reinterpret_cast<u32*>(this + 1) + index; }
 };
@@ -158,7 +159,7 @@ struct FinishArguments {
     Epilogue epilogue;
     Matrix outputs[kMaxOutputs];  // sums write the first
     WaitArguments arrivals;       // every flag that another rank raises in this round
-    int nccl_ranks;               // over NCCL: how many plans it has gathered into `entered`
+    int nccl_ranks;               // over NCCL: how many `headers` it has gathered
 };
 
 constexpr int kMaxLowLatencyRanks = 16;

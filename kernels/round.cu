@@ -72,12 +72,15 @@ extern "C" __global__ void distgemm_wait(const __grid_constant__ WaitArguments a
     wait_for_flags(arguments);
 }
 
-// Over NCCL the ranks do not meet on the device, and the host's watchdog keeps the deadline.
+// Ranks that NCCL connects neither meet nor poison each other, so they compare afterwards. The
+// host's watchdog keeps the deadline.
 DG_INLINE void check_nccl_round(Control* control, int ranks) {
-    const u32* plans = reinterpret_cast<const u32*>(control->entered);
+    constexpr int kPoisoned = 0, kPlan = 2;
     if (peek(control->failure) != 0) control->poisoned = 1;
     for (int peer = 0; peer < ranks; ++peer)
-        if (plans[peer] != control->plan) give_up(control, kPlansDiffer, peer);
+        if (control->headers[peer][kPlan] != control->plan) give_up(control, kPlansDiffer, peer);
+    for (int peer = 0; peer < ranks; ++peer)
+        if (control->headers[peer][kPoisoned]) give_up(control, kTimedOut, peer);
     post(control->running, 0ull);
 }
 

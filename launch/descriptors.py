@@ -6,6 +6,7 @@ import secrets
 import socket
 import struct
 import time
+from collections.abc import Container
 
 from .world import LaunchError, RanksAbsent, World
 
@@ -13,11 +14,14 @@ _SENDER = struct.Struct("<I")
 _CREDENTIALS = struct.Struct("iII")  # struct ucred: pid, uid, gid
 
 
-def share_descriptor(world: World, descriptor: int | None, timeout: float) -> list[int | None]:
+def share_descriptor(
+    world: World, descriptor: int | None, timeout: float, among: Container[int] | None = None
+) -> list[int | None]:
     """Give every rank its own duplicate of every rank's descriptor. All ranks must call.
 
     The result is in rank order, with None for a rank that offered none. The caller closes the
-    duplicates, and keeps the descriptor that it passed.
+    duplicates, and keeps the descriptor that it passed. On several hosts, each rank names the
+    others of its own as `among`, and deals only with them.
     """
     deadline = time.monotonic() + timeout
     received: dict[int, int] = {}
@@ -31,11 +35,14 @@ def share_descriptor(world: World, descriptor: int | None, timeout: float) -> li
             # With room to queue every peer, all ranks can send before any of them accepts.
             listener.listen(world.size)
             notices = world.exchange(bytes([descriptor is not None]) + address, timeout)
-            senders = {rank for rank, notice in enumerate(notices) if notice[0]}
+            peers = [
+                p for p in range(world.size) if p != world.rank and (among is None or p in among)
+            ]
+            senders = {peer for peer in peers if notices[peer][0]}
             try:
-                for peer, notice in enumerate(notices):
-                    if descriptor is not None and peer != world.rank:
-                        _send(descriptor, world.rank, peer, notice[1:], deadline)
+                for peer in peers:
+                    if descriptor is not None:
+                        _send(descriptor, world.rank, peer, notices[peer][1:], deadline)
                 while senders - received.keys():
                     _receive(listener, senders, received, deadline)
             except TimeoutError:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Protocol
 
-from . import direct, one_shot, ring, rotate, sequential, two_shot
+from . import direct, hierarchical, nccl, one_shot, ring, rotate, sequential, two_shot
 from .program import Chunking, Collective, Problem, Program
 
 
@@ -15,15 +15,26 @@ class Schedule(Protocol):
         """The ways of cutting the problem that are worth comparing."""
 
 
+_FOR_ALL: dict[str, Schedule] = {"sequential": sequential, "hierarchical": hierarchical}
 SCHEDULES: dict[Collective, dict[str, Schedule]] = {
-    "gather": {"rotate": rotate, "sequential": sequential},
-    "scatter": {"direct": direct, "ring": ring, "sequential": sequential},
-    "all-reduce": {"one-shot": one_shot, "two-shot": two_shot, "sequential": sequential},
+    "gather": {"rotate": rotate, **_FOR_ALL},
+    "scatter": {"direct": direct, "ring": ring, **_FOR_ALL},
+    "all-reduce": {"one-shot": one_shot, "two-shot": two_shot, **_FOR_ALL},
 }
 
 
+def schedules_for(collective: Collective, *, hosts: bool, has_nccl: bool) -> list[str]:
+    """Those that can run there and differ from each other."""
+    names = [name for name in SCHEDULES[collective] if hosts or name != "hierarchical"]
+    return names + [nccl.NAME] * has_nccl
+
+
 def why_only_by_name(schedule: str, problem: Problem, element_size: int) -> str | None:
-    """Why `auto` must not take the schedule, if its module has a reason."""
+    """Why `auto` must not take the schedule, if there is a reason."""
+    if schedule == nccl.NAME:
+        return nccl.why_only_by_name(problem)
+    if problem.hosts and schedule != "hierarchical":
+        return "it treats all links alike, and so sends more between the hosts"
     reason = getattr(SCHEDULES[problem.collective][schedule], "why_only_by_name", None)
     return reason(problem, element_size) if reason else None
 

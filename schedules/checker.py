@@ -10,7 +10,18 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from .program import PITCH_MULTIPLE, Action, Box, Buffer, Chunk, Copy, Product, Program, Sum
+from .program import (
+    PITCH_MULTIPLE,
+    Action,
+    Box,
+    Buffer,
+    Chunk,
+    Copy,
+    Problem,
+    Product,
+    Program,
+    Sum,
+)
 
 # A rank's partial product, or a rounded sum of terms in the order in which they were added.
 Term = int | tuple["Term", ...]
@@ -67,6 +78,19 @@ def checked_order(programs: Sequence[Program]) -> list[Task]:
     else:
         _check_reduction(programs, order)
     return order
+
+
+def check_crossings(programs: Sequence[Program]) -> None:
+    """Raises BrokenProgram if more goes from host to host than must.
+
+    Each other host must get an element once in a gather, and give its sum once in a scatter.
+    """
+    problem = programs[0].problem
+    passes = 2 if problem.regathers or problem.collective == "all-reduce" else 1
+    fewest = passes * max(problem.hosts, default=0) * problem.whole.area
+    sent = sum(c.box.area for program in programs for c in program.arrivals if problem.crosses(c))
+    if sent > fewest:
+        raise BrokenProgram(f"{sent} elements cross between hosts, where {fewest} would do")
 
 
 def _contains(outer: Box, inner: Box) -> bool:
@@ -194,7 +218,10 @@ def _run(
 
 
 def _check_rendezvous(tasks: list[Task]) -> None:
-    """Over NCCL a rank goes through the steps in order, and a step's send and receive are one."""
+    """Over NCCL a rank goes through the steps in order, and a step's send and receive are one.
+
+    Chunks within a host count too: a rank that waits for one has posted every earlier step.
+    """
     latest: dict[int, tuple[Chunk, str]] = {}  # each rank's highest step so far
     for task in tasks:
         for verb, chunks in (("reading", task.action.reads), ("sending", task.action.writes)):
@@ -210,7 +237,8 @@ def _check_rendezvous(tasks: list[Task]) -> None:
 
 
 def _check_copies(programs: Sequence[Program], tasks: list[Task]) -> list[Chunk]:
-    """Boxes are global, so a chunk has its owner's data if it was copied from a staged block.
+    """Boxes are global, so a chunk has its owner's data if it was copied from a staged block,
+    or from a chunk that was.
 
     Returns what each rank stages.
     """
@@ -223,10 +251,21 @@ def _check_copies(programs: Sequence[Program], tasks: list[Task]) -> list[Chunk]
     for task in tasks:
         (box, reads, _), staged = task.action, shards[task.rank]
         if isinstance(task.action, Copy):
-            if reads != (staged,) or not _contains(staged.box, box):
+            if len(reads) == 1 and reads != (staged,) and problem.hosts:
+                _check_relay(task, problem, staged)
+            elif reads != (staged,) or not _contains(staged.box, box):
                 raise BrokenProgram(f"{task}: must read from the staged shard {staged.box}")
             _check_same_box(task)
     return shards
+
+
+def _check_relay(task: Task, problem: Problem, staged: Chunk) -> None:
+    """A stream of copies can wait for NCCL's event, but not for a flag."""
+    box, (source,), writes = task.action
+    if source.buffer != staged.buffer or not _contains(source.box, box):
+        raise BrokenProgram(f"{task}: must relay a gathered chunk that holds its box")
+    if not problem.crosses(source) or any(map(problem.crosses, writes)):
+        raise BrokenProgram(f"{task}: may only relay from another host to its own")
 
 
 def _check_regather(programs: Sequence[Program], tasks: list[Task]) -> None:
@@ -311,7 +350,7 @@ def _check_reduction(programs: Sequence[Program], order: list[Task]) -> None:
         if problem.collective == "all-reduce":
             _check_same_bits(rank, result, results[0])
     for chunk, patches in contents.items():
-        _check_terms(chunk, patches, problem.ranks)
+        _check_terms(chunk, patches, problem)
 
 
 def _add_layers(task: Task, contents: dict[Chunk, Patches]) -> Patches:
@@ -335,7 +374,8 @@ def _add_layers(task: Task, contents: dict[Chunk, Patches]) -> Patches:
             for patch, term in layer
             if (common := region & patch).area
         ]
-    return list(sums)
+    # A sum of one layer passes it on as it is.
+    return [(region, terms[0] if len(terms) == 1 else terms) for region, terms in sums]
 
 
 def _partials(term: Term) -> list[int]:
@@ -350,11 +390,14 @@ def _check_complete(task: Task, total: Patches, ranks: int) -> None:
                 raise BrokenProgram(f"{task}: {box} has rank {rank}'s partial {counts[rank]} times")
 
 
-def _check_terms(chunk: Chunk, patches: Patches, ranks: int) -> None:
+def _check_terms(chunk: Chunk, patches: Patches, problem: Problem) -> None:
     """A rig without peers makes up a chunk's contents from its sender and `terms` alone."""
-    claimed = sorted((chunk.sender - back) % ranks for back in range(chunk.terms))
+    claimed = sorted((chunk.sender - back) % problem.ranks for back in range(chunk.terms))
+    hosts = [
+        own for own in problem.ranks_by_host if chunk.sender in own and len(own) == chunk.terms
+    ]
     for box, term in patches:
-        if (held := sorted(_partials(term))) != claimed:
+        if (held := sorted(_partials(term))) not in (claimed, *hosts):
             raise BrokenProgram(
                 f"rank {chunk.sender}: {describe(chunk)} has terms={chunk.terms}, "
                 f"which means the partials of ranks {claimed}, but {box} holds those of {held}"

@@ -8,7 +8,7 @@ import bisect
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .program import Box, Chunk, Copy, Product, Program, Sum
+from .program import Box, Chunk, Copy, Problem, Product, Program, Sum
 from .tiles import lay_tiles
 
 
@@ -42,6 +42,7 @@ class Machine(NamedTuple):
     memory_bandwidth: float  # bytes a second
     launch: float  # seconds between two kernels that depend on each other
     element_size: int  # of what is sent
+    network: Link | None = None  # between hosts, if `link` is only within one
 
 
 class Engine(NamedTuple):
@@ -106,6 +107,30 @@ class _Wire:
         return self._left[index - 1] if index and chunk.travels else 0.0
 
 
+class _TwoWires(_Wire):
+    """The link within the host and the network, which work side by side."""
+
+    def __init__(self, machine: Machine, network: Link, problem: Problem) -> None:
+        super().__init__(machine)
+        self._problem = problem
+        self._wires = _Wire(machine), _Wire(machine._replace(link=network))
+
+    def copy(self, chunk: Chunk, ready: float) -> None:
+        problem, (_, network) = self._problem, self._wires
+        if problem.collective == "gather" and not (problem.block(chunk.sender) & chunk.box).area:
+            ready = max(ready, network.free)  # its sender is a relay
+        wire = self._wires[problem.crosses(chunk)]
+        wire.copy(chunk, ready)
+        wire.flag([chunk])
+        self.free = max(self.free, wire.free)
+
+    def flag(self, batch: list[Chunk]) -> None:
+        """Beside NCCL each flag rises with its chunk."""
+
+    def arrival(self, chunk: Chunk) -> float:
+        return self._wires[self._problem.crosses(chunk)].arrival(chunk)
+
+
 def _crossing(program: Program, machine: Machine) -> float:
     """What it costs to hand work to the stream of copies, or to take it back."""
     return machine.launch * (3 if program.overlaps else 1)
@@ -118,6 +143,8 @@ def _start(program: Program, machine: Machine, pushing: float = 0) -> tuple[floa
     """
     staged = program.staged.box.area * machine.element_size if program.staged else 0
     start, wire = machine.launch + 2 * staged / machine.memory_bandwidth, _Wire(machine)
+    if program.problem.hosts and machine.network:
+        wire = _TwoWires(machine, machine.network, program.problem)
     if program.staged:
         for batch in program.batches(sorted(program.arrivals, key=lambda chunk: chunk.step)):
             if program.pushed and pushing:

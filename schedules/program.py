@@ -6,7 +6,7 @@ along its columns. In a scatter or an all-reduce it is the product.
 
 import bisect
 import itertools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -55,7 +55,8 @@ class Problem:
     """The ranks own consecutive ranges of `sizes` along `axis`; `breadth` is the other extent.
 
     A scatter that `regathers` also gathers another matrix of the same shape and blocks meanwhile,
-    as the backward pass of a gather needs.
+    as the backward pass of a gather needs. `hosts` numbers each rank's host from 0. It is empty if
+    all links are alike: on one host, or with a host for each rank.
     """
 
     collective: Collective
@@ -63,10 +64,19 @@ class Problem:
     breadth: int
     axis: int = 0
     regathers: bool = False
+    hosts: tuple[int, ...] = ()
 
     @property
     def ranks(self) -> int:
         return len(self.sizes)
+
+    @property
+    def ranks_by_host(self) -> list[list[int]]:
+        return ranks_by_host(self.hosts)
+
+    def crosses(self, chunk: "Chunk") -> bool:
+        """Whether it takes the slower of two classes of link."""
+        return bool(self.hosts) and self.hosts[chunk.sender] != self.hosts[chunk.rank]
 
     @property
     def whole(self) -> Box:
@@ -88,6 +98,16 @@ class Problem:
 
     def _box(self, start: int, stop: int, first: int, last: int) -> Box:
         return Box(first, last, start, stop) if self.axis else Box(start, stop, first, last)
+
+
+def number_hosts(names: Sequence[Hashable]) -> tuple[int, ...]:
+    """A problem's `hosts`, from a name for each rank's."""
+    distinct = list(dict.fromkeys(names))
+    return tuple(map(distinct.index, names)) if 1 < len(distinct) < len(names) else ()
+
+
+def ranks_by_host(hosts: Sequence[int]) -> list[list[int]]:
+    return [[rank for rank, own in enumerate(hosts) if own == host] for host in sorted(set(hosts))]
 
 
 def split(extent: int, ranks: int) -> tuple[int, ...]:
@@ -119,7 +139,7 @@ class Chunk(NamedTuple):
 
     Between ranks it travels at `step`. A rank sends and receives at most one chunk a step.
     The shard that a rank stages before the round has no flag. In a reduction it holds the partial
-    products of `terms` ranks: the sender's and those before it.
+    products of `terms` ranks: the sender's and those before it, or those of its host.
     """
 
     buffer: Buffer
@@ -146,7 +166,10 @@ class Chunk(NamedTuple):
 
 
 class Copy(NamedTuple):
-    """A copy engine, or the kernel, moves part of the staged shard to each chunk of `writes`."""
+    """A copy engine, or the kernel, moves part of the staged shard to each chunk of `writes`.
+
+    A relay's copy instead reads a chunk that has come from another host.
+    """
 
     box: Box
     reads: tuple[Chunk, ...]
@@ -298,14 +321,18 @@ class Builder:
         )
 
 
+SPANS = {"host": "each host's blocks multiplied at once", "all": "all blocks multiplied at once"}
+
+
 class Chunking(NamedTuple):
-    """How a schedule cuts and groups its work. All but `slabs` concern gathers only."""
+    """How a schedule cuts and groups its work. All but `slabs` and `span` concern gathers only."""
 
     slabs: int = 1
     turns: range | None = None  # the turns whose shards are cut into slabs, if not all
     batch: int = 1  # copies between flags; a small copy is no slower than its flag
     joined: bool = False  # the later half of the shards is multiplied as one
     pushed: bool = False  # by the fused kernel's spare warps, instead of by copy engines
+    span: Literal["block", "host", "all"] = "block"  # what one product covers, across hosts
 
     def __str__(self) -> str:
         words = ["whole blocks" if self.slabs == 1 else f"{self.slabs} slabs"]
@@ -317,4 +344,6 @@ class Chunking(NamedTuple):
             words.append("the later half joined")
         if self.pushed:
             words.append("pushed by the kernel")
+        if self.span != "block":
+            words.append(SPANS[self.span])
         return ", ".join(words)

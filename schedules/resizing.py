@@ -4,6 +4,7 @@ Schedules cut rows only where the ranks' blocks meet. So a program for larger bl
 serves smaller ones too: its buffers, flags and steps stay, and only the edges of its boxes move.
 """
 
+import dataclasses
 import functools
 import itertools
 
@@ -29,8 +30,7 @@ def template_for(problem: Problem, element_size: int) -> Problem:
     def padded(size: int) -> int:
         return size and min(max(_FEWEST_ROWS, rounded_up(size)), -(-size // grain) * grain)
 
-    sizes = tuple(map(padded, problem.sizes))
-    return Problem(problem.collective, sizes, problem.breadth, regathers=problem.regathers)
+    return dataclasses.replace(problem, sizes=tuple(map(padded, problem.sizes)))
 
 
 def row_edges(problem: Problem) -> list[int]:

@@ -47,7 +47,7 @@ def send_shards(
     return shards
 
 
-def _multiply(builder: Builder, rank: int, shards: list[list[Chunk]]) -> None:
+def multiply(builder: Builder, rank: int, shards: list[list[Chunk]]) -> None:
     """One product over neighbouring shards."""
     reads = sorted((c for shard in shards for c in shard if c.box.area), key=lambda c: c.step)
     if reads:
@@ -59,7 +59,7 @@ def _multiply(builder: Builder, rank: int, shards: list[list[Chunk]]) -> None:
 
 def multiply_at_once(builder: Builder, shards: list[list[list[Chunk]]]) -> None:
     for rank in builder.ranks:
-        _multiply(builder, rank, shards[rank])
+        multiply(builder, rank, shards[rank])
 
 
 def build(problem: Problem, chunking: Chunking) -> tuple[Program, ...]:
@@ -73,7 +73,7 @@ def build(problem: Problem, chunking: Chunking) -> tuple[Program, ...]:
         # The rotation wraps round from the last shard to the first, which are no neighbours.
         starts = sorted({*apart, count - rank, count})
         for start, stop in itertools.pairwise(starts):
-            _multiply(builder, rank, shards[rank][start:stop])
+            multiply(builder, rank, shards[rank][start:stop])
     return builder.programs()
 
 

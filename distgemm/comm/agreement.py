@@ -28,6 +28,10 @@ _BUSY, _DEPARTED = 0, 1
 _RANK_BITS = 12
 
 
+class RankError(DistGemmError):
+    """One rank's problem, which all ranks raise at the same point. They are still in step."""
+
+
 class Agreement:
     """Ranks on one host meet on a board in shared memory; others go through their launcher."""
 
@@ -89,7 +93,7 @@ class Agreement:
         """Raises on every rank if any rank had a problem. The group stays usable."""
         for rank, text in enumerate(self.exchange((problem or "").encode()[:1024], operation)):
             if text:
-                raise DistGemmError(f"rank {rank}: {text.decode(errors='replace')}")
+                raise RankError(f"rank {rank}: {text.decode(errors='replace')}")
 
     def _exchange_on_board(self, message: bytes) -> tuple[bytes, ...]:
         # A rank can be one call ahead of another, but not two, so two slots each are enough.

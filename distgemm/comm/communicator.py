@@ -2,7 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 
 from nccl.bindings import nccl
 
@@ -68,17 +69,25 @@ class Communicator:
             self._agreement.poison(Cause.TIMED_OUT, UNKNOWN_RANK)
             self._agreement.raise_if_failed()
 
-    def leave(self, *, abort: bool) -> None:
-        """An abort releases NCCL's kernels. If leaving takes long, the communicator is leaked."""
+    def start_leaving(self, *, abort: bool) -> threading.Thread:
         with self._lock:
             handle, self._handle = self._handle, None
-        if handle is None:
-            return
 
         def run() -> None:
-            with self._gpu.current(), contextlib.suppress(nccl.NCCLError):
-                (nccl.comm_abort if abort else nccl.comm_destroy)(handle)
+            if handle is not None:
+                with self._gpu.current(), contextlib.suppress(nccl.NCCLError):
+                    (nccl.comm_abort if abort else nccl.comm_destroy)(handle)
 
         thread = threading.Thread(target=run, name="distgemm-nccl-leave", daemon=True)
         thread.start()
-        thread.join(_SECONDS_TO_LEAVE)
+        return thread
+
+
+def leave(communicators: Sequence[Communicator], *, abort: bool) -> None:
+    """An abort releases NCCL's kernels. If leaving takes long, the communicators are leaked.
+
+    All leave at once, because each waits for the GPU, where another's kernel may be stuck.
+    """
+    deadline = time.monotonic() + _SECONDS_TO_LEAVE
+    for thread in [each.start_leaving(abort=abort) for each in communicators]:
+        thread.join(deadline - time.monotonic())

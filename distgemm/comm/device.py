@@ -18,7 +18,7 @@ from ..spec.dtypes import name_of
 from ..spec.frame import Frame, Slots, misalignment
 from ..spec.scaled_rows import ScaledRows, Shard, copy_shard
 from . import vmm
-from .agreement import FAILURE_WORD, Agreement
+from .agreement import FAILURE_WORD, Agreement, RankError
 from .transport import DATA_OFFSET, Round, Transport
 
 _STAGED_BYTES_PER_BLOCK = round_kernels.THREADS * 16 * 4
@@ -92,7 +92,7 @@ class DeviceTransport(Transport):
         except DistGemmError as error:
             self._unmap_beyond(self.capacity)
             self.agreement.raise_if_failed()
-            raise DistGemmError(
+            raise (RankError if isinstance(error, RankError) else DistGemmError)(
                 f"this call needs {size:,} bytes of shared GPU memory on each rank ({error})"
             ) from None
         self.memory, self.capacity = self.window.tensor(), size

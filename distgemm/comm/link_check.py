@@ -5,10 +5,15 @@ import torch
 from ..schedules import build_programs
 from ..schedules.program import Chunking, Collective, Problem
 from ..spec.frame import EagerFrame, Frame
+from .agreement import Agreement, RankError
 from .transport import Round, Transport
 
 COLUMNS = 2048
 FEW_ROWS = 4  # 16 KiB
+
+
+class WritesLost(RankError):
+    """A link takes writes and does not deliver them."""
 
 
 def open_round(transport: Transport, collective: Collective, rows: int) -> Round:
@@ -31,11 +36,18 @@ def only_gather(frame: Frame, round: Round, shard: torch.Tensor | None) -> None:
     round.finish(frame, [])
 
 
-def describe_loss(sender: int, receiver: int) -> str:
+def describe_loss(sender: int, receiver: int, how: str = "") -> str:
     return (
-        f"what rank {sender} writes to rank {receiver} does not arrive; "
+        f"what rank {sender} writes to rank {receiver}{how and f' by {how}'} does not arrive; "
         "on PCIe, check the IOMMU and ACS settings"
     )
+
+
+def confirm_arrival(agreement: Agreement, loss: str | None) -> None:
+    try:
+        agreement.confirm(loss)
+    except RankError as error:
+        raise WritesLost(*error.args) from None
 
 
 def check_link(transport: Transport) -> None:
@@ -48,4 +60,4 @@ def check_link(transport: Transport) -> None:
         if not torch.equal(round.view(chunk), pattern(chunk.sender, FEW_ROWS, transport.device))
     ]
     round.release()
-    transport.agreement.confirm(describe_loss(lost[0], transport.rank) if lost else None)
+    confirm_arrival(transport.agreement, describe_loss(lost[0], transport.rank) if lost else None)

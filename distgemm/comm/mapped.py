@@ -70,12 +70,16 @@ class MappedTransport(DeviceTransport):
 
     def waits_for(self, chunks: Sequence[Chunk]) -> arguments.WaitArguments:
         """Flags do not depend on sizes, so there are few such tables, and they are kept."""
-        waits = tuple((chunk.flag, chunk.sender) for chunk in chunks if chunk.travels)
+        waits = tuple((c.flag, c.sender) for c in chunks if c.travels and self.maps(c.sender))
         if waits not in self._wait_tables:
             table = b"".join(bytes(arguments.Wait(*wait)) for wait in waits)
             self._wait_tables[waits] = self.streams.upload(table)
         address = self._wait_tables[waits].data_ptr()
         return arguments.WaitArguments(self.window.base, address, len(waits))
+
+    def maps(self, rank: int) -> bool:
+        """Whether the two ranks have each other's memory."""
+        return True
 
     @abstractmethod
     def base_of(self, rank: int) -> int:

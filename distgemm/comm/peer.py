@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -12,6 +13,7 @@ from ..launch.descriptors import share_descriptor
 from . import vmm
 from .agreement import Agreement
 from .device import flag_offset
+from .link_check import confirm_arrival, describe_loss
 from .mapped import ONES_BYTES, MappedTransport, copy_rows, raise_flags
 from .transport import DATA_OFFSET
 
@@ -19,33 +21,103 @@ _PROBE_NANOSECONDS = 200_000_000
 _BLOCKS_THAT_FILL_AN_SM = 32
 _DELAY_BYTES = 1 << 22
 _ROW_BYTES = 1 << 14
+_MARK_BYTES = 64
+_MARKS_BYTES = 1024  # for all that one rank leaves at another
 
 
 class PeerTransport(MappedTransport):
+    """It maps the rank's `neighbours`. If that is None, no rank maps any, or can be mapped."""
+
     name = "peer memory"
 
-    def __init__(self, agreement: Agreement, gpu: Device, sms: int) -> None:
+    def __init__(
+        self, agreement: Agreement, gpu: Device, sms: int, neighbours: Sequence[int] | None
+    ) -> None:
         super().__init__(agreement, gpu, sms)
+        self._shares = neighbours is not None
         self._peers = {
-            rank: vmm.Window(gpu, self.window.span, self.inbox_bytes)
-            for rank in range(self.size)
-            if rank != self.rank
+            rank: vmm.Window(gpu, self.window.span, self.inbox_bytes) for rank in neighbours or ()
         }
 
     def connect(self) -> None:
+        control = self.map_peers()
+        if self.size > 1:
+            with self._on_every_rank("a graph cannot copy to a peer"):
+                self.copies_run_beside_kernels = self._copies_run_beside_a_kernel()
+        self.install(control)
+
+    def map_peers(self) -> arguments.Control:
+        """Returns a control block that knows the neighbours, or raises on every rank."""
         self.reserve(0)
         self.ones = self.streams.upload(b"\1" * ONES_BYTES)
+        if self._shares and self.size > 1:
+            self._check_writes()
         control = self.new_control()
         for rank, window in self._peers.items():
             control.peers[rank] = window.base
             control.announcements[rank] = self.announcement_at(rank)
-        self.copies_run_beside_kernels = self.size == 1 or self._copies_run_beside_a_kernel()
-        self.install(control)
+        return control
+
+    @contextlib.contextmanager
+    def _on_every_rank(self, failure: str) -> Iterator[None]:
+        """Ends once every rank's work in the block has, and raises if a driver refused any."""
+        problem = None
+        try:
+            yield
+        except CudaError as error:
+            problem = f"{failure}: {error}"
+        self.drain()
+        self.agreement.confirm(problem)
+
+    def _check_writes(self) -> None:
+        """Leaves a mark at each neighbour in each way that a round writes.
+
+        Only hosts look for the marks, so no kernel waits on a link that may lose what it is sent.
+        """
+        stream, ones = self.gpu.stream(), self.ones.data_ptr()
+        ways: dict[str, Callable[[int], None]] = {
+            "a copy": lambda at: copy_rows(at, 0, ones, 0, 1, _MARK_BYTES, stream),
+            "a 2-D copy": lambda at: self.copy_flag(at, stream),
+            "a stream write": lambda at: raise_flags([at], stream),
+            "a batch of stream writes": lambda at: raise_flags([at + 4, at], stream),
+            "a kernel": self._store_by_kernel,
+        }
+        marks = self.memory[DATA_OFFSET:][: self.size * _MARKS_BYTES].view(self.size, -1)
+        with self._on_every_rank("cannot clear its memory"):
+            marks.zero_()
+        with self._on_every_rank("cannot write to a peer"):
+            for window in self._peers.values():
+                for index, write in enumerate(ways.values()):
+                    write(
+                        window.base + DATA_OFFSET + self.rank * _MARKS_BYTES + index * _MARK_BYTES
+                    )
+        seen = marks.cpu()[:, ::_MARK_BYTES].tolist()
+        losses = (
+            describe_loss(rank, self.rank, way)
+            for rank in self._peers
+            for way, mark in zip(ways, seen[rank], strict=False)
+            if mark != 1
+        )
+        confirm_arrival(self.agreement, next(losses, None))
+
+    def _store_by_kernel(self, address: int) -> None:
+        """One vector of ones, as a sum of one term."""
+        ones = arguments.Sum(self.ones.data_ptr(), sources=1, rows=1, columns=8)
+        ones.vectors_per_row = ones.pieces = ones.piece_vectors = 1
+        result = arguments.Matrix(address, 16, 2, 0, 1, 8, arguments.TYPES.index("bfloat16"))
+        launch = Launch(arguments.AddArguments(ones, arguments.Epilogue(alpha=1), result))
+        launch.configure(round_kernels.load(self.gpu, "bfloat16").add, 1)()
+
+    def maps(self, rank: int) -> bool:
+        return rank == self.rank or rank in self._peers
 
     def base_of(self, rank: int) -> int:
         return self._peers.get(rank, self.window).base
 
     def _map(self, size: int) -> None:
+        if not self._shares:
+            super()._map(size)
+            return
         with contextlib.ExitStack() as stack:
             problem = own = None
             try:
@@ -56,9 +128,11 @@ class PeerTransport(MappedTransport):
             except CudaError as error:
                 problem = str(error)
             self.agreement.confirm(problem)
-            shared = share_descriptor(self.agreement.world, own, self.agreement.timeout)
-            descriptors = [descriptor for descriptor in shared if descriptor is not None]
-            for descriptor in descriptors:
+            shared = share_descriptor(
+                self.agreement.world, own, self.agreement.timeout, self._peers
+            )
+            descriptors = {rank: file for rank, file in enumerate(shared) if file is not None}
+            for descriptor in descriptors.values():
                 stack.callback(os.close, descriptor)
             for rank, window in self._peers.items():
                 try:

@@ -1,6 +1,7 @@
 """Finds out where the ranks are, and so which transport connects them."""
 
 import json
+import os
 from typing import NamedTuple
 
 import torch
@@ -8,9 +9,14 @@ import torch
 from ..errors import DistGemmError, MismatchError
 from ..launch import World, launched_size
 from ..launch.hosts import host_id
+from ..schedules.program import number_hosts
 
 # Copies within one GPU run as kernels, so ranks that share it leave them some SMs.
 _SMS_FOR_COPIES = 20
+# The settings that tell NCCL to use no peer access.
+_NO_PEER_ACCESS = {"NCCL_P2P_DISABLE": ("1",), "NCCL_P2P_LEVEL": ("LOC", "0")}
+
+TRANSPORTS = ("auto", "peer", "nccl")
 
 
 class Site(NamedTuple):
@@ -23,11 +29,14 @@ class Site(NamedTuple):
     sms: int = 0
     capability: tuple[int, int] = (0, 0)
     problem: str | None = None
+    transport: str = "auto"
+    no_peer_access: str | None = None  # the variable that says so
 
 
-def own_site(device: torch.device, backend: str | None) -> Site:
+def own_site(device: torch.device, backend: str | None, transport: str = "auto") -> Site:
+    site = Site(host_id(), backend, transport=transport)
     if device.type == "cpu":
-        return Site(host_id(), backend)
+        return site
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     reachable = tuple(
         str(gpu.uuid)
@@ -35,8 +44,18 @@ def own_site(device: torch.device, backend: str | None) -> Site:
         if index == device.index or torch.cuda.can_device_access_peer(device.index, index)
     )
     own = gpus[device.index]
-    capability = (own.major, own.minor)
-    return Site(host_id(), backend, str(own.uuid), reachable, own.multi_processor_count, capability)
+    switches = (
+        name
+        for name, values in _NO_PEER_ACCESS.items()
+        if os.environ.get(name, "").strip().upper() in values
+    )
+    return site._replace(
+        gpu=str(own.uuid),
+        reachable=reachable,
+        sms=own.multi_processor_count,
+        capability=(own.major, own.minor),
+        no_peer_access=next(switches, None),
+    )
 
 
 class Topology:
@@ -47,10 +66,11 @@ class Topology:
                 raise DistGemmError(f"rank {rank}: {site.problem}")
         first = sites[0]
         for rank, site in enumerate(sites):
-            if (site.backend, site.gpu is None) != (first.backend, first.gpu is None):
+            if _describe(site) != _describe(first):
                 raise MismatchError(
                     f"init: rank 0 has {_describe(first)}, but rank {rank} has {_describe(site)}"
                 )
+        self.transport = first.transport
         self.one_host = len({site.host for site in sites}) == 1
         if first.gpu is None and not self.one_host:
             raise DistGemmError("init: CPU ranks share memory, so they must all be on one host")
@@ -63,13 +83,26 @@ class Topology:
         messages = world.exchange(json.dumps(own).encode(), timeout)
         return cls([Site(*json.loads(message)) for message in messages])
 
+    @property
+    def hosts(self) -> tuple[int, ...]:
+        """As in a Problem."""
+        return number_hosts([site.host for site in self.sites])
+
+    def neighbours(self, rank: int) -> list[int]:
+        """The other ranks of its host."""
+        host = self.sites[rank].host
+        return [peer for peer, site in enumerate(self.sites) if site.host == host and peer != rank]
+
     def obstacle_to_peer_memory(self) -> str | None:
-        if not self.one_host:
-            return "the ranks are on several hosts"
+        """Why the ranks of a host must not map each other's memory."""
+        if self.transport == "nccl":
+            return "init was given transport='nccl'"
         for rank, site in enumerate(self.sites):
-            for peer, other in enumerate(self.sites):
-                if other.gpu not in site.reachable:
+            for peer in self.neighbours(rank):
+                if (gpu := self.sites[peer].gpu) not in site.reachable:
                     return f"rank {rank} cannot see, or has no peer access to, rank {peer}'s GPU"
+                if site.no_peer_access and gpu != site.gpu and self.transport == "auto":
+                    return f"{site.no_peer_access} forbids peer access on rank {rank}"
         return None
 
     def sms_for_each_rank(self) -> int:
@@ -85,4 +118,5 @@ class Topology:
 
 
 def _describe(site: Site) -> str:
-    return f"backend={site.backend!r} on {'a GPU' if site.gpu else 'the CPU'}"
+    transport = f" and transport={site.transport!r}" * (site.transport != "auto")
+    return f"backend={site.backend!r}{transport} on {'a GPU' if site.gpu else 'the CPU'}"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..schedules.program import Buffer, Chunk, Program
+from ..schedules.program import Buffer, Chunk, Copy, Program
 from ..spec.frame import Frame
 from ..spec.scaled_rows import Shard
 from .agreement import Agreement
@@ -25,6 +25,7 @@ class Transport(ABC):
     memory: torch.Tensor  # this rank's, as bytes
     gpu: "Device | None" = None
     inbox_bytes = 0  # for the low-latency kernel, if it can run
+    hosts: tuple[int, ...] = ()  # as in a Problem
 
     def __init__(self, agreement: Agreement, device: torch.device) -> None:
         self.agreement, self.device = agreement, device
@@ -111,10 +112,16 @@ class Round(ABC):
         """Ends the round. If it failed, the outputs become NaN."""
 
     def send_copies(self, frame: Frame) -> None:
-        """Sends the staged shard where the program copies it."""
-        for chunk in self.program.copies:
-            assert self.program.staged is not None
-            self.send(frame, self.view(self.program.staged._replace(box=chunk.box)), chunk)
+        """Sends the staged shard, and what this rank relays, where the program copies them."""
+        for copy in self.program.actions:
+            if isinstance(copy, Copy):
+                (held,), (chunk,) = copy.reads, copy.writes
+                self.relay(frame, held._replace(box=copy.box), chunk)
+
+    def relay(self, frame: Frame, held: Chunk, chunk: Chunk) -> None:
+        """Sends one of this rank's chunks on, once it is there."""
+        self.wait(frame, [held])
+        self.send(frame, self.view(held), chunk)
 
     def release(self) -> None:  # noqa: B027
         """Called before the round is dropped, possibly while it still runs."""

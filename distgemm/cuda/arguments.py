@@ -94,6 +94,7 @@ class Control(ctypes.Structure):
         *_all(_Pointer, "failure running"),
         *_all(_Pointer * MAX_RANKS, "peers announcements"),
         ("entered", c_uint64 * (2 * MAX_RANKS)),
+        ("headers", c_uint32 * (4 * MAX_RANKS)),
     ]
 
 

@@ -24,6 +24,11 @@ class Streams:
         self._set_up = self.new_stream()
         self._set_up_in_torch = torch.cuda.get_stream_from_external(self._set_up, device.index)
 
+    @functools.cached_property
+    def network(self) -> int:
+        """For NCCL's transfers, which run beside the copies within a host."""
+        return self.new_stream()
+
     def new_stream(self) -> int:
         highest = check(cu.cuCtxGetStreamPriorityRange())[1]
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING

@@ -99,8 +99,9 @@ class _Pass:
         self._count = count or slabs_for(sum(sizes) * self._top_k, self._experts)
         self._count = max(1, min(self._count, max(sizes))) if group.size > 1 else 1
         why = "slabs of tokens, " + ("as asked for" if count else "by the rows of each expert")
+        schedule = "hierarchical" if runtime.transport.hosts else "direct"
         runtime.last_plan = Plan(
-            "direct", backend, runtime.transport.name, Chunking(self._count), None, math.nan, why
+            schedule, backend, runtime.transport.name, Chunking(self._count), None, math.nan, why
         )
 
     def _agree(self, name: str, count: int | None) -> None:
@@ -122,8 +123,10 @@ class _Pass:
     @contextlib.contextmanager
     def pipeline(self, vectors: int, result_width: int) -> Iterator[Pipeline]:
         """For tokens of so many vectors. It may grow the group's memory."""
-        problem = Problem("scatter", self._sizes, result_width, regathers=True)
         transport, dtype, program = self.runtime.transport, self.sent, None
+        problem = Problem(
+            "scatter", self._sizes, result_width, regathers=True, hosts=transport.hosts
+        )
         if problem.ranks > 1 and problem.whole.area:
             width = packed_width(self._top_k, self._hidden, vectors, self._inputs.x.dtype)
             width = width * self._inputs.x.itemsize // dtype.itemsize

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..gemms.hopper import choice
 from ..gemms.hopper.config import KernelConfig
-from ..schedules import SCHEDULES, build_programs, inbox
+from ..schedules import SCHEDULES, build_programs, inbox, nccl
 from ..schedules.cost import Engine, predict_fused, predict_stepwise
 from ..schedules.program import Chunking, Product, Program
 from ..schedules.resizing import resize, template_for
@@ -233,4 +233,23 @@ class LowLatency(Executor):
         low_latency.bind(binding, mode, matrices)
 
 
-EXECUTORS = {executor.name: executor for executor in (Stepwise(), Fused(), LowLatency())}
+class Nccl(Executor):
+    """A whole local GEMM, and one of NCCL's own collectives."""
+
+    name = nccl.NAME
+
+    def options(self, task: Task, setting: Setting, schedule: str, named: bool) -> Iterator[Option]:
+        seconds = nccl.predict(task.problem, setting.machine(task))
+        seconds += setting.product_seconds(task, task.problem.whole)
+        yield Option(seconds, schedule, Chunking(), None, self.name)
+
+    def workspace(self, task: Task, plan: Plan) -> int:
+        return nccl.slot_elements(task.problem) * task.problem.ranks * task.element_size
+
+    def bind(self, binding: Binding, matrices: "Matrices") -> "Round":
+        from . import collectives
+
+        return collectives.bind(binding, matrices)
+
+
+EXECUTORS = {executor.name: executor for executor in (Stepwise(), Fused(), LowLatency(), Nccl())}

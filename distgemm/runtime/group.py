@@ -15,11 +15,12 @@ from ..comm import shutdown as leaving
 from ..comm.agreement import Agreement
 from ..comm.failure import Cause
 from ..comm.link_check import check_link
-from ..comm.topology import Site, Topology, own_site
+from ..comm.topology import TRANSPORTS, Site, Topology, own_site
 from ..errors import DistGemmError, PeerTimeout
 from ..gemms.families import FAMILIES
 from ..schedules.cost import CPU_LINK
 from ..schedules.program import split
+from .placement import choose_device, program_places_ranks
 from .runtime import Runtime
 from .task import Plan
 
@@ -149,6 +150,7 @@ def init(
     timeout: float = 300,
     device: str | torch.device | None = None,
     backend: str | None = None,
+    transport: str = "auto",
     comm: "Intracomm | None" = None,
     process_group: "ProcessGroup | None" = None,
 ) -> Group:
@@ -156,7 +158,8 @@ def init(
 
     A rank takes the GPU of its index on the host unless `device` says otherwise, and makes it
     torch's current one. Every wait for another rank ends after `timeout` seconds. `backend` insists
-    on "hopper", "portable" or "cpu".
+    on "hopper", "portable" or "cpu". GPUs use peer memory within a host if it works there, and NCCL
+    otherwise; `transport` insists on "peer" or "nccl".
     """
     if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         raise ValueError(f"timeout must be a positive, finite number of seconds, not {timeout!r}")
@@ -164,7 +167,7 @@ def init(
         try:
             world = launch.connect(comm=comm, process_group=process_group, timeout=timeout)
             undo.callback(world.close)
-            chosen, topology = _survey(world, device, backend, timeout)
+            chosen, topology = _survey(world, device, backend, transport, timeout)
             agreement = Agreement(world, timeout, one_host=topology.one_host)
             undo.callback(agreement.poison, Cause.RAISED, world.rank)
             runtime = _connect(agreement, topology, chosen, backend)
@@ -177,51 +180,27 @@ def init(
 
 
 def _survey(
-    world: launch.World, device: str | torch.device | None, backend: str | None, timeout: float
+    world: launch.World,
+    device: str | torch.device | None,
+    backend: str | None,
+    transport: str,
+    timeout: float,
 ) -> tuple[torch.device, Topology]:
     """A rank with bad arguments still takes part, so that all of them raise."""
+    placed = program_places_ranks(world, timeout)
     try:
-        chosen = _choose_device(device, backend, world.local_rank)
-    except ValueError as error:
+        if backend is not None and backend not in BACKENDS:
+            raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
+        if transport not in TRANSPORTS:
+            raise ValueError(f"transport must be one of {', '.join(TRANSPORTS)}, not {transport!r}")
+        chosen = choose_device(device, backend, None if placed else world.local_rank)
+        if transport == "nccl" and chosen.type == "cpu":
+            raise ValueError("transport 'nccl' needs GPUs, but this rank is on the CPU")
+    except (ValueError, DistGemmError) as error:
         with contextlib.suppress(DistGemmError):
             Topology.discover(world, Site("", None, problem=str(error)), timeout)
         raise
-    return chosen, Topology.discover(world, own_site(chosen, backend), timeout)
-
-
-def _choose_device(
-    device: str | torch.device | None, backend: str | None, local_rank: int
-) -> torch.device:
-    if backend is not None and backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, not {backend!r}")
-    if device is None:
-        device = "cuda" if backend != "cpu" and (backend or torch.cuda.is_available()) else "cpu"
-    try:
-        chosen = torch.device(device)
-    except (RuntimeError, TypeError):
-        raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}") from None
-    if chosen.type not in ("cpu", "cuda") or (
-        backend and (backend == "cpu") != (chosen.type == "cpu")
-    ):
-        raise ValueError(
-            f"device {device!r} does not suit "
-            + (f"backend {backend!r}" if backend else "any backend")
-        )
-    if chosen.type == "cpu":
-        return torch.device("cpu")
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if (chosen.index or 0) >= count:
-        wanted = f"backend {backend!r}" if backend and not count else f"device {device!r}"
-        raise ValueError(f"{wanted} needs a CUDA GPU that is not there: torch sees {count}")
-    index = (
-        chosen.index
-        if chosen.index is not None
-        else torch.cuda.current_device() or local_rank % count
-    )
-    if backend == "hopper" and torch.cuda.get_device_capability(index) != (9, 0):
-        raise ValueError(f"backend 'hopper' cannot run on {torch.cuda.get_device_name(index)}")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    return chosen, Topology.discover(world, own_site(chosen, backend, transport), timeout)
 
 
 def _connect(
@@ -231,6 +210,7 @@ def _connect(
         from ..comm.host import HostTransport
 
         host = HostTransport(agreement)
+        host.hosts = topology.hosts
         try:
             check_link(host)
         except BaseException:
@@ -239,6 +219,8 @@ def _connect(
         return Runtime(host, CPU_LINK, "cpu", named=True)
     from .connect import connect_gpus
 
-    transport, link, remark = connect_gpus(agreement, topology, device)
+    transport, link, network, remark = connect_gpus(agreement, topology, device)
     best = "hopper" if topology.all_hopper else "portable"
-    return Runtime(transport, link, backend or best, named=backend is not None, remark=remark)
+    runtime = Runtime(transport, link, backend or best, named=backend is not None, remark=remark)
+    runtime.network = network
+    return runtime

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import marshal
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from ..comm.transport import Round
 from ..cuda.jit import cache_directory
 from ..gemms.hopper.choice import LARGEST_SENT_TILING
 from ..schedules.cost import Link
+from ..schedules.program import Builder, Copy, Problem, ranks_by_host
 from ..spec.epilogue import IDENTITY
 from ..spec.frame import Frame
 from ..spec.matrices import Matrices
@@ -28,7 +30,7 @@ _REPEATS = 5
 _HEAD_START_CYCLES = 4_000_000  # lets the host get ahead, so that only the GPU is timed
 
 
-def _seconds_per_hop(round: Round, run: Callable[[], None]) -> float:
+def _seconds_per_hop(round: Round, run: Callable[[], None], hops: int) -> float:
     """The slowest rank's best."""
     agreement, best = round.transport.agreement, float("inf")
     run()
@@ -45,13 +47,39 @@ def _seconds_per_hop(round: Round, run: Callable[[], None]) -> float:
         best = min(best, start.elapsed_time(end) / 1e3 / _REPEATS)
     round.release()
     slowest: float = max(map(marshal.loads, agreement.exchange(marshal.dumps(best))))
-    return slowest / (agreement.size - 1)
+    return slowest / hops
 
 
-def _time_copies(transport: DeviceTransport, rows: int) -> float:
-    round = open_round(transport, "gather", rows)
-    only_gather(frame := Frame(), round, None)
-    return _seconds_per_hop(round, frame.run)
+def _hops(transport: DeviceTransport, across: bool) -> list[list[tuple[int, int]]]:
+    """Each step's senders and receivers: a rotation within each host, or one hop to the next."""
+    hosts = ranks_by_host(transport.hosts or [0] * transport.size)
+    if across:
+        routes = itertools.pairwise([*hosts, hosts[0]])
+        return [[pair for here, there in routes for pair in zip(here, there, strict=False)]]
+    return [
+        [
+            pair
+            for own in hosts
+            if own[hop:]
+            for pair in zip(own[hop:] + own[:hop], own, strict=True)
+        ]
+        for hop in range(1, max(map(len, hosts)))
+    ]
+
+
+def _time_copies(transport: DeviceTransport, rows: int, hops: list[list[tuple[int, int]]]) -> float:
+    builder = Builder(problem := Problem("gather", (rows,) * transport.size, COLUMNS))
+    staged = [
+        builder.stage(builder.buffer(r, problem.whole), problem.block(r)) for r in builder.ranks
+    ]
+    for step, pairs in enumerate(hops):
+        for sender, receiver in pairs:
+            chunk = builder.chunk(staged[receiver].buffer, 0, staged[sender].box, sender, step)
+            builder.add(sender, Copy, chunk.box, [staged[sender]], [chunk])
+    program = builder.programs()[transport.rank]
+    transport.reserve(2 * program.elements)
+    only_gather(frame := Frame(), round := transport.open(program, torch.bfloat16), None)
+    return _seconds_per_hop(round, frame.run, len(hops))
 
 
 def _time_stores(transport: DeviceTransport, rows: int) -> float:
@@ -66,16 +94,22 @@ def _time_stores(transport: DeviceTransport, rows: int) -> float:
             frame.run()
 
     graph = transport.streams.record(enqueue)
-    seconds = _seconds_per_hop(round, lambda: graph.replay(transport.gpu.stream()))
+    seconds = _seconds_per_hop(
+        round, lambda: graph.replay(transport.gpu.stream()), transport.size - 1
+    )
     graph.destroy()
     transport.captured.clear()
     return seconds
 
 
-def measure_link(transport: DeviceTransport, *, stores: bool) -> Link:
-    """With `stores`, also how fast the Hopper kernel writes into its peers."""
-    hops, rows = transport.size - 1, _ALL_ROWS // transport.size
-    small, large = _time_copies(transport, FEW_ROWS), _time_copies(transport, rows)
+def measure_link(transport: DeviceTransport, *, stores: bool, across: bool = False) -> Link:
+    """With `stores`, also how fast the Hopper kernel writes into its peers.
+
+    Where there are two classes of link, it is the one within a host unless `across` is given.
+    """
+    steps, rows = _hops(transport, across), _ALL_ROWS // transport.size
+    hops = len(steps)
+    small, large = (_time_copies(transport, each, steps) for each in (FEW_ROWS, rows))
     bandwidth = (rows - FEW_ROWS) * _ROW_BYTES / max(large - small, large / 10)
     # A round's own start and end take about as long as two more copies.
     link = Link.nominal(bandwidth, small * hops / (hops + 2))
@@ -88,14 +122,17 @@ def measure_link(transport: DeviceTransport, *, stores: bool) -> Link:
     )
 
 
-def link_of(transport: DeviceTransport, gpus: list[str], *, stores: bool) -> Link:
+def link_of(
+    transport: DeviceTransport, gpus: list[str], *, stores: bool = False, across: bool = False
+) -> Link:
     """Measured once for these GPUs and then remembered: plans, and so bits, repeat across jobs."""
-    name = hashlib.sha256(repr((transport.name, gpus, stores)).encode()).hexdigest()[:32]
+    which = (transport.hosts, across) if transport.hosts else ()
+    name = hashlib.sha256(repr((transport.name, gpus, stores, *which)).encode()).hexdigest()[:32]
     path = cache_directory() / "links" / f"{name}.json"
     remembered = transport.agreement.exchange(marshal.dumps(_read(path)))[0]
     if figures := marshal.loads(remembered):
         return Link(*figures)
-    link = measure_link(transport, stores=stores)
+    link = measure_link(transport, stores=stores, across=across)
     if transport.rank == 0:
         with contextlib.suppress(OSError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

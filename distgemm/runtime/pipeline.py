@@ -48,10 +48,23 @@ class Pipeline:
             parts = torch.split(function(by_slab[place], place), [box.rows for box in boxes])
             for _, _, (chunk,) in own:
                 if chunk.travels:
-                    round.send(frame, parts[chunk.rank], chunk)
+                    round.send(frame, parts[boxes.index(chunk.box)], chunk)
                 else:
-                    round.view(chunk).copy_(parts[chunk.rank])
+                    round.view(chunk).copy_(parts[boxes.index(chunk.box)])
+            for action in program.actions[program.actions.index(own[-1]) + 1 :]:
+                if not (isinstance(action, Sum) and action.writes):
+                    break
+                self._add_for_host(round, action)
         return by_slab
+
+    def _add_for_host(self, round: Round, action: Sum) -> None:
+        frame, (box, reads, (chunk,)) = self._frame, action
+        round.wait(frame, reads)
+        shape = box.rows, box.columns
+        total = frame.empty(shape, round.dtype) if chunk.travels else round.view(chunk)
+        add_layers(frame, round, reads[0].buffer, total, IDENTITY)
+        if chunk.travels:
+            round.send(frame, total, chunk)
 
     def finish(self, dependents: Sequence[torch.Tensor] = ()) -> torch.Tensor:
         """This rank's rows of the sum. If the round failed, they and those matrices are NaN."""
@@ -61,7 +74,7 @@ class Pipeline:
         block = program.problem.block(program.rank)
         result = frame.empty((block.rows, block.columns), round.dtype)
         for action in program.actions:
-            if isinstance(action, Sum):
+            if isinstance(action, Sum) and not action.writes:
                 round.wait(frame, action.reads)
                 part = result[action.box.slices(block)]
                 add_layers(frame, round, action.reads[0].buffer, part, IDENTITY)

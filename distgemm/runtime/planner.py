@@ -1,10 +1,10 @@
 """Chooses among what the executors offer for a call, from what all ranks have agreed on."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator
 
-from ..schedules import SCHEDULES, why_only_by_name
-from ..schedules.program import Problem
+from ..schedules import nccl, schedules_for, why_only_by_name
 from ..schedules.resizing import rounded_up
 from .executors import EXECUTORS
 from .task import Option, Plan, Setting, Task
@@ -16,24 +16,30 @@ _FINALISTS = 4
 
 def options_for(task: Task, setting: Setting, schedule: str, *, named: bool) -> Iterator[Option]:
     for executor in EXECUTORS.values():
-        yield from executor.options(task, setting, schedule, named)
+        if (executor.name == nccl.NAME) == (schedule == nccl.NAME):  # the others need a program
+            yield from executor.options(task, setting, schedule, named)
+
+
+def candidates(task: Task, setting: Setting) -> list[str]:
+    problem = task.problem
+    return schedules_for(problem.collective, hosts=bool(problem.hosts), has_nccl=setting.has_nccl)
 
 
 def cost(option: Option) -> float:
     return option.seconds * (1 + _MARGIN_PER_SLAB * option.chunking.slabs)
 
 
-def left_out(task: Task) -> dict[str, str]:
+def left_out(task: Task, setting: Setting) -> dict[str, str]:
     """The schedules that `auto` does not consider, and why."""
-    names = SCHEDULES[task.problem.collective]
+    names = candidates(task, setting)
     reasons = {name: why_only_by_name(name, task.problem, task.element_size) for name in names}
     return {name: reason for name, reason in reasons.items() if reason}
 
 
 def options(task: Task, setting: Setting, schedule: str = "auto") -> list[Option]:
     """The ways to run the task, fastest first."""
-    named, barred = schedule != "auto", left_out(task)
-    every = SCHEDULES[task.problem.collective]
+    named, barred = schedule != "auto", left_out(task, setting)
+    every = candidates(task, setting)
     names = [schedule] if named else [name for name in every if name not in barred]
     found = (option for name in names for option in options_for(task, setting, name, named=named))
     return sorted(found, key=cost)
@@ -51,8 +57,9 @@ def similar(task: Task) -> Task:
         breadth = rounded_up(breadth)
     else:
         largest = rounded_up(largest)
+    sizes = (largest,) * problem.ranks
     return task._replace(
-        problem=Problem(problem.collective, (largest,) * problem.ranks, breadth, problem.axis),
+        problem=dataclasses.replace(problem, sizes=sizes, breadth=breadth, regathers=False),
         extents=tuple(map(_in_grains, task.extents)),
         uneven=problem.axis == 1 or len({*problem.sizes} - {0}) > 1,
     )
@@ -76,7 +83,10 @@ def plan(task: Task, setting: Setting, schedule: str) -> Plan:
         halved = link._replace(
             bandwidth=link.bandwidth / 2, store_bandwidth=link.store_bandwidth / 2
         )
-        setting = setting._replace(link=halved, has_inbox=False)
+        network = setting.network and setting.network._replace(
+            bandwidth=setting.network.bandwidth / 2
+        )
+        setting = setting._replace(link=halved, network=network, has_inbox=False)
     searched = similar(task)
     finalists, rivals = _search(searched, setting, schedule)
     refitted = EXECUTORS[finalists[0].executor].refit(finalists, task, searched, setting)

@@ -15,6 +15,7 @@ from ..cuda import sm_limit
 from ..cuda.arguments import MAX_PANELS
 from ..errors import DistGemmError
 from ..gemms.families import FAMILIES, backend_for, best_backend
+from ..schedules import nccl
 from ..schedules.cost import Link
 from ..spec import signature
 from ..spec.dtypes import DTYPES
@@ -118,6 +119,7 @@ class Runtime:
     ) -> None:
         self.transport, self.agreement, self.link = transport, transport.agreement, link
         self.backend, self._named, self._remark = backend, named, remark
+        self.network: Link | None = None  # between hosts, if `link` is only within one
         self.last_plan: Plan | None = None
         self.last_sizes: Sequence[int] = ()  # of the shards that the latest call gathered
         self._cache = collections.OrderedDict[Hashable, Bound]()  # least recently used first
@@ -237,6 +239,12 @@ class Runtime:
             remarks.append(f"{task.variant.dtype} needs the {backend} backend")
         has_inbox = self.transport.inbox_bytes > 0
         setting = Setting(backend, self.transport.name, self.link, agreed.sms, has_inbox)
+        setting = setting._replace(network=self.network)
+        if schedule == nccl.NAME and not setting.has_nccl:
+            raise ValueError(
+                f"schedule 'nccl' needs a group that uses NCCL, but this one uses {setting.transport}; "
+                "on GPUs, give init transport='nccl'"
+            )
         with self.poisoning_on_error():
             plan = planner.plan(task, setting, schedule)
         if not any(remarks):
@@ -245,6 +253,7 @@ class Runtime:
 
     def _bind(self, call: Call, messages: signature.Messages, aliased: tuple[bool, ...]) -> Bound:
         agreed, transport = call.resolve(messages), self.transport
+        agreed = agreed._replace(task=agreed.task.on_hosts(transport.hosts))
         task, large = agreed.task, call.result_bytes(agreed)
         # First, because planning an impossible size takes long. Held, so that the group's memory
         # does not grow into it.

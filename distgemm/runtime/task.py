@@ -1,6 +1,6 @@
 """What the planner is asked, and what it answers. Needs no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..gemms.families import FAMILIES, Family
@@ -41,6 +41,15 @@ class Task(NamedTuple):
         gathers = self.problem.collective == "gather"
         return self.variant._replace(role="gather" if gathers else "scatter")
 
+    def on_hosts(self, hosts: tuple[int, ...]) -> "Task":
+        if not hosts:
+            return self
+        variant = self.variant
+        # A plain reduction sends its terms as they are, but a host's sum of them could overflow.
+        if variant.output == "float16" and not self.extents:
+            variant = variant._replace(output="float32")
+        return self._replace(problem=replace(self.problem, hosts=hosts), variant=variant)
+
     def shape(self, box: Box) -> Shape:
         """The GEMM of a product with that box."""
         if self.problem.collective != "gather":
@@ -59,19 +68,25 @@ class Setting(NamedTuple):
     link: Link
     sms: int
     has_inbox: bool = True  # if its kernels reach the peers at all
+    network: Link | None = None  # between hosts, if `link` is only within one
 
     @property
     def family(self) -> Family:
         return FAMILIES[self.backend]
 
     @property
+    def has_nccl(self) -> bool:
+        return self.transport.endswith("nccl")
+
+    @property
     def kernels_reach_peers(self) -> bool:
         """Beside NCCL nothing may even spin, because its kernels need SMs."""
-        return self.sms > 0 and self.transport != "nccl"
+        return self.sms > 0 and not self.has_nccl
 
     def machine(self, task: Task) -> Machine:
         bandwidth = self.family.memory_bandwidth(self.sms)
-        return Machine(self.link, bandwidth, self.family.launch_seconds, task.element_size)
+        launch = self.family.launch_seconds
+        return Machine(self.link, bandwidth, launch, task.element_size, self.network)
 
     def product_seconds(self, task: Task, box: Box) -> float:
         if not task.extents:
@@ -90,6 +105,8 @@ class Option(NamedTuple):
 def describe_launches(executor: str, kernel: Tiling | None) -> str:
     if executor == "low-latency":
         return "a whole GEMM and the low-latency kernel"
+    if executor == "nccl":
+        return "a whole GEMM and NCCL's collective"
     return f"one launch with tiles of {kernel}" if kernel else "a launch for each region"
 
 

@@ -102,7 +102,8 @@ def test_nccls_watchdog_minds_its_own_rank():
         transport = mock.Mock(agreement=agreement, rank=rank, _closed=threading.Event())
         timer = threading.Timer(30 if gives_up else 0.6, transport._closed.set)
         timer.start()
-        NcclTransport._watch(transport)
+        with mock.patch("distgemm.comm.nccl.leave") as leave:
+            NcclTransport._watch(transport)
         timer.cancel()
         assert bool(agreement.words[FAILURE_WORD]) == gives_up
-        assert transport.communicator.leave.called == gives_up
+        assert leave.called == gives_up

@@ -17,7 +17,6 @@ CPU_JOBS = [Job(None), *(Job(n, launcher=launcher) for n in (2, 3, 4) for launch
 SOME_EXPERTS = ["experts_in_slabs", "experts_captured"]
 ON_ANY_BACKEND = ["schedules", "slabs", "shapes", "epilogues", "same_bits", "graphs"]
 PORTABLE = [*ON_ANY_BACKEND, "layouts", "lists", "encoded_gathers", "encoded_reductions"]
-OVER_NCCL = [*ON_ANY_BACKEND, "regather", "subgroups", "encoded_lists"]
 
 
 def on_gpus(ranks, cases, *flags, **options):
@@ -73,13 +72,6 @@ def test_fp8_sparse_and_experts_on_gpu_ranks(case):
 )
 def test_portable_backend(case):
     assert all(" on portable" in output for output in case.run())
-
-
-@pytest.mark.parametrize(
-    "case", on_gpus(4, [*OVER_NCCL, "experts_in_slabs"], environment=TWO_HOSTS)
-)
-def test_two_hosts_over_nccl(case):
-    assert all(" on hopper over nccl" in output for output in case.run())
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import torch
 
 import distgemm as dg
 from distgemm import launch
+from distgemm.cuda.arguments import Control
 from tests.exact import Numbers, check_gather, check_scatter, pose_as_hosts
 from tests.jobs import reported
 
@@ -127,6 +128,17 @@ def replays_out_of_order(group, everyone):
     assert_unusable(group, dg.MismatchError)
 
 
+def failure_on_another_host(group, everyone):
+    """A rank whose wait gave up sends on what it has, so the other hosts must not trust that."""
+    graphs, results = captured(group, everyone)
+    if group.rank == 0:
+        group.runtime.transport.memory[Control.poisoned.offset] = 1
+    graphs[0].replay()
+    with pytest.raises(dg.PeerTimeout, match="gemm_reduce_scatter"):
+        group.synchronize()
+    assert results[0].isnan().all()
+
+
 def late_rank(group, everyone, act, operation, culprit=1):
     """The culprit comes once the others have given up, and is told so."""
     if group.rank == culprit:
@@ -190,7 +202,7 @@ def lost_writes(group, everyone):
         mock.patch.object(MappedRound, "carry", lossy),
         pytest.raises(dg.DistGemmError, match="rank 0 writes to rank 1"),
     ):
-        dg.init(timeout=TIMEOUT)
+        dg.init(timeout=TIMEOUT, transport="peer")
     with dg.init(timeout=TIMEOUT) as again:
         warm_up(again, everyone)
         transport = again.runtime.transport
@@ -216,7 +228,7 @@ def main():
         numbers = warm_up(group, everyone)
         dg.all_gather_gemm(numbers(32, 64), numbers(64, 64).T, group, schedule="rotate")
         dg.gemm_reduce_scatter(numbers(64, 64), numbers(64, 64).T, group, schedule="direct")
-    timeout = NCCL_TIMEOUT if group.last_plan.transport == "nccl" else TIMEOUT
+    timeout = NCCL_TIMEOUT if "nccl" in group.last_plan.transport else TIMEOUT
     for name in sys.argv[1:]:
         with reported(name):
             meet(everyone)

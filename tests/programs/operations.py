@@ -3,6 +3,7 @@
 Usage: operations.py [--backend=NAME] [SECTION...]. Prints a line for each section that passes.
 """
 
+import os
 import sys
 
 import pytest
@@ -29,9 +30,11 @@ from tests.exact import (
 )
 from tests.jobs import chosen, reported
 
-GATHERS = ("rotate", "sequential")
-SCATTERS = ("direct", "ring", "sequential")
-ALL_REDUCES = ("one-shot", "two-shot", "sequential")
+# On one host `hierarchical` is one of the others, and only a group that uses NCCL has `nccl`.
+_OF_THIS_JOB = tuple(os.environ.get("TEST_SCHEDULES", "").split())
+GATHERS = ("rotate", "sequential", *_OF_THIS_JOB)
+SCATTERS = ("direct", "ring", "sequential", *_OF_THIS_JOB)
+ALL_REDUCES = ("one-shot", "two-shot", "sequential", *_OF_THIS_JOB)
 
 
 def schedules(group, numbers):

@@ -53,12 +53,12 @@ def open_bench(ranks: int, effort: Effort, rig: str | None, backend: str | None)
         communicator = None
         if group.device.type == "cuda" and rig in ("none", "mps"):
             stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))  # type: ignore[no-untyped-call]
-            if group.size > 1 and (rig == "none" or group.runtime.transport.name == "nccl"):
-                from ...comm.communicator import Communicator
+            if group.size > 1 and (rig == "none" or "nccl" in group.runtime.transport.name):
+                from ...comm.communicator import Communicator, leave
                 from ...cuda.driver import get_device
 
                 communicator = Communicator(group.runtime.agreement, get_device(group.device.index))
-                stack.callback(communicator.leave, abort=False)
+                stack.callback(leave, [communicator], abort=False)
         if rig in ("scaled", "mps"):
             effort = dataclasses.replace(effort, seconds=_SHORT_TURN_SECONDS)
         yield Bench(group, effort, communicator, _describe(group, rig, effort))

@@ -1,0 +1,210 @@
+"""Several hosts, and one whose peer memory does not work: on GPUs, or else on tests/fake_gpu.py."""
+
+import contextlib
+import os
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from cuda.bindings import driver as cu
+
+import distgemm as dg
+from distgemm.comm import mapped, peer, vmm
+from distgemm.cuda.driver import CudaError
+from distgemm.launch import launched_rank
+from distgemm.schedules.program import Chunking
+from tests import fake_gpu
+from tests.exact import (
+    Numbers,
+    assert_exact,
+    check_all_reduce,
+    check_gather,
+    check_gather_b,
+    check_scatter,
+    forcing,
+    lopsided,
+    part,
+    pose_as_hosts,
+    product,
+    sharded_along_k,
+)
+from tests.jobs import chosen, reported
+from tests.programs import encoded_operations, experts, gpu_operations
+
+TIMEOUT = 30
+
+
+def check_all(group, numbers, shape=(203, 136), n=328, **options):
+    uneven = lopsided(shape[0], group.size)
+    check_gather(group, numbers, shape, n, sizes=uneven, **options)
+    check_gather_b(group, numbers, shape, n, **options)
+    check_scatter(group, numbers, shape, n, sizes=uneven, **options)
+    check_scatter(group, numbers, shape, n, dim=-1, **options)
+    check_all_reduce(group, numbers, shape, n, **options)
+
+
+def spans(group, numbers):
+    for chunking in (Chunking(), Chunking(span="host"), Chunking(3, span="all")):
+        with forcing(group, chunking):
+            check_all(group, numbers, (600, 136), 1100, schedule="hierarchical")
+
+
+def plain_collectives(group, numbers):
+    whole, sizes = numbers(37, 50), lopsided(37, group.size)
+    assert_exact(dg.all_gather(part(whole, sizes, group.rank, 0), group), whole)
+    assert_exact(dg.all_gather(group.shard(whole, 1), group, 1), whole)
+    assert_exact(dg.reduce_scatter(whole, group), group.shard(whole) * group.size)
+    # Two ranks of one host add up to more than fp16 holds, and all ranks to nothing.
+    large = 60000 * ([1, 1, -1, -1] + [0] * group.size)[group.rank]
+    terms = torch.full((9, 8), large, dtype=torch.float16, device=group.device)
+    assert_exact(dg.all_reduce(terms, group), torch.zeros_like(terms))
+
+
+def equal_rows(group, numbers):
+    generator = torch.Generator(group.device).manual_seed(group.rank)
+    row, b = (torch.randn(n, 256, generator=generator, device=group.device) for n in (1, 600))
+    for rows in (5, 256, 1001):
+        a = row.expand(rows, -1).bfloat16()
+        scattered = dg.all_gather(dg.gemm_reduce_scatter(a, b.bfloat16().T, group), group)
+        reduced = dg.all_gather(dg.gemm_all_reduce(a, b.bfloat16().T, group), group)
+        assert all((result == result[0]).all() for result in (scattered, reduced))
+
+
+def captured_with_uneven_shards(group, numbers):
+    x, sizes = numbers(203, 136), lopsided(203, group.size)
+    a, b, _ = sharded_along_k(group, numbers, (203, 136), 328)
+    weight, shard = numbers(64, 136).T, part(x, sizes, group.rank, 0)
+
+    def calls():
+        return [
+            result
+            for schedule in ("auto", "hierarchical", "nccl")
+            for result in (
+                dg.all_gather_gemm(shard, weight, group, schedule=schedule),
+                dg.gemm_reduce_scatter(a, b, group, sizes=sizes, schedule=schedule),
+                dg.gemm_all_reduce(a, b, group, schedule=schedule),
+            )
+        ]
+
+    calls()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+        results = calls()
+    for _ in range(5):
+        *operands, total = sharded_along_k(group, numbers, (203, 136), 328)
+        for captured, fresh in zip((a, b, x), (*operands, numbers(203, 136)), strict=True):
+            captured.copy_(fresh)
+        graph.replay()
+        expected = [product(x, weight), part(total, sizes, group.rank, 0), total] * 3
+        for index, pair in enumerate(zip(results, expected, strict=True)):
+            assert_exact(*pair, f"in result {index}")
+
+
+def bytes_between_hosts(group, numbers):
+    """As the fake NCCL counts them."""
+    hosts = group.runtime.transport.hosts
+    a, b = numbers(64, 128), numbers(128, 128)
+    for passes, call in [
+        (1, lambda: dg.all_gather_gemm(group.shard(a), b, group, schedule="hierarchical")),
+        (1, lambda: dg.gemm_reduce_scatter(a, b, group)),
+        (2, lambda: dg.gemm_all_reduce(a, b, group)),
+    ]:
+        NCCL.sent = [0] * group.size
+        call()
+        own = sum(n for n, host in zip(NCCL.sent, hosts, strict=True) if host != hosts[group.rank])
+        assert sum(group.runtime.from_every_rank("bytes", own)) == passes * max(hosts) * a.nbytes
+
+
+def by_nccl_alone(group, numbers):
+    with dg.init(timeout=TIMEOUT, transport="nccl") as other:
+        for schedule in ("hierarchical", "nccl", "auto"):
+            check_all(other, numbers, schedule=schedule)
+        assert other.last_plan.transport == "nccl"
+        assert "because init was given transport='nccl'" in other.last_plan.why
+
+
+def peer_memory_or_nothing(group, numbers):
+    with pytest.raises(dg.DistGemmError, match=r"'peer' cannot run, because .* several hosts"):
+        dg.init(timeout=TIMEOUT, transport="peer")
+
+
+def falls_back(fault, reason):
+    """The fault is the last rank's alone."""
+    last = launched_rank() == dg.launch.launched_size() - 1
+    with fault if last else contextlib.nullcontext():
+        with pytest.raises(dg.DistGemmError, match=reason):
+            dg.init(timeout=TIMEOUT, transport="peer")
+        group = dg.init(timeout=TIMEOUT)
+    with group:
+        check_all(group, Numbers(group.device))
+        group.synchronize()
+        assert group.last_plan.transport == "nccl"
+        assert reason in group.last_plan.why
+    assert "NCCL_P2P_DISABLE" not in os.environ
+
+
+def lost_stores(group, numbers):
+    falls_back(mock.patch.object(peer.PeerTransport, "_store_by_kernel"), "by a kernel does not")
+    assert NCCL is None or not NCCL.peer_access[-1]
+
+
+def lost_copies(group, numbers):
+    falls_back(mock.patch.object(peer, "copy_rows"), "by a copy does not arrive")
+
+
+def lost_flags(group, numbers):
+    falls_back(mock.patch.object(peer, "raise_flags"), "by a stream write does not arrive")
+
+
+def lost_chunks(group, numbers):
+    falls_back(mock.patch.object(mapped.MappedRound, "carry"), "to rank 0 does not arrive")
+
+
+def refused_mapping(group, numbers):
+    falls_back(mock.patch.object(vmm, "adopt", side_effect=CudaError("no")), "cannot map")
+    assert NCCL is None or NCCL.peer_access[-1]
+
+
+def refused_2d_copies(group, numbers):
+    refusal = (cu.CUresult.CUDA_ERROR_INVALID_VALUE,)
+    fault = mock.patch.object(cu, "cuMemcpy2DAsync", return_value=refusal)
+    falls_back(fault, "cannot write to a peer: CUDA_ERROR_INVALID_VALUE")
+
+
+def nccl_p2p_disable(group, numbers):
+    with mock.patch.dict(os.environ, {"NCCL_P2P_DISABLE": "1"} if group.rank == 1 else {}):
+        for transport, name in [("auto", "nccl"), ("peer", "peer memory")]:
+            with dg.init(timeout=TIMEOUT, transport=transport) as other:
+                check_gather(other, numbers, (64, 64), 64)
+                assert other.last_plan.transport == name
+                assert ("NCCL_P2P_DISABLE" in other.last_plan.why) == (name == "nccl")
+
+
+def mistakes(group, numbers):
+    with pytest.raises(ValueError, match="schedule 'nccl' needs a group that uses NCCL"):
+        check_gather(group, numbers, (64, 64), 64, schedule="nccl")
+    with pytest.raises(dg.MismatchError, match="rank 1 has backend=None and transport='nccl'"):
+        dg.init(timeout=TIMEOUT, transport="nccl" if group.rank == 1 else "auto")
+    with pytest.raises((ValueError, dg.DistGemmError), match="transport must be one of"):
+        dg.init(timeout=TIMEOUT, transport="fast" if group.rank == 1 else "auto")
+    check_all(group, numbers, schedule="hierarchical")
+
+
+CASES = [spans, plain_collectives, equal_rows, captured_with_uneven_shards, bytes_between_hosts]
+CASES += [by_nccl_alone, peer_memory_or_nothing, nccl_p2p_disable, mistakes]
+FAULTS = [lost_stores, lost_copies, lost_flags, lost_chunks, refused_mapping, refused_2d_copies]
+
+if __name__ == "__main__":
+    NCCL = fake_gpu.install() if "--fake" in sys.argv else None
+    if NCCL is None:
+        pose_as_hosts()
+    else:
+        host = os.environ["TEST_LAYOUT"][launched_rank()]
+        mock.patch("distgemm.comm.topology.host_id", return_value=host).start()
+    others = [*gpu_operations.SECTIONS, *encoded_operations.SECTIONS, *experts.SECTIONS]
+    with dg.init(timeout=TIMEOUT if torch.cuda.is_available() else 120) as everyone:
+        for case in chosen([*CASES, *FAULTS, *others]):
+            with reported(case.__name__):
+                case(everyone, Numbers(everyone.device))
+                everyone.synchronize()
+                print(f"over {everyone.runtime.transport.name}.")
