@@ -17,7 +17,7 @@ from .program import Builder, Chunk, Chunking, Copy, Problem, Product, Program
 
 _K_GRAIN = 256
 _FEWEST_PUSHED = 1 << 16  # elements in a slab; a smaller one takes less time than its flag
-_MOST_PUSHED = 1 << 24  # elements in a shard; beyond, a copy engine's set-up no longer counts
+MOST_PUSHED = 1 << 24  # elements in a shard; beyond, a copy engine's set-up no longer counts
 
 
 def send_shards(
@@ -87,7 +87,7 @@ def chunkings(problem: Problem) -> Iterator[Chunking]:
         found += [Chunking(slabs, turns) for slabs in (2, 4) for turns in (first, last)]
         found += [Chunking(slabs, batch=hops) for slabs in (2, 4)]
         shard = max(problem.sizes) * problem.breadth
-        if shard <= _MOST_PUSHED:
+        if shard <= MOST_PUSHED:
             cuts = [
                 Chunking(joined=True),
                 Chunking(),

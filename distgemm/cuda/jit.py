@@ -51,7 +51,8 @@ def _nvrtc() -> Any:
     except (RuntimeError, OSError) as error:
         raise DistGemmError(
             "NVRTC, which compiles the kernels, is missing. It comes with torch's CUDA builds; "
-            "beside a CPU build, run: pip install 'nvidia-cuda-nvrtc==13.0.*'"
+            "beside a CPU build, run: pip install 'nvidia-cuda-nvrtc==13.0.*', "
+            "or nvidia-cuda-nvrtc-cu12 with cuda-bindings 12"
         ) from error
     return nvrtc
 

@@ -210,7 +210,6 @@ def _connect(
         from ..comm.host import HostTransport
 
         host = HostTransport(agreement)
-        host.hosts = topology.hosts
         try:
             check_link(host)
         except BaseException:

@@ -118,7 +118,7 @@ class Runtime:
         self, transport: Transport, link: Link, backend: str, *, named: bool, remark: str = ""
     ) -> None:
         self.transport, self.agreement, self.link = transport, transport.agreement, link
-        self.backend, self._named, self._remark = backend, named, remark
+        self.backend, self._named, self.remark = backend, named, remark
         self.network: Link | None = None  # between hosts, if `link` is only within one
         self.last_plan: Plan | None = None
         self.last_sizes: Sequence[int] = ()  # of the shards that the latest call gathered
@@ -233,7 +233,7 @@ class Runtime:
         return blocks
 
     def _plan(self, agreed: Agreed, schedule: str) -> Plan:
-        task, remarks = agreed.task, [self._remark]
+        task, remarks = agreed.task, [self.remark]
         backend = self.backend_for(task.variant.dtype) if task.extents else self.backend
         if backend != self.backend:
             remarks.append(f"{task.variant.dtype} needs the {backend} backend")

@@ -62,3 +62,13 @@ def test_one_host_whose_peer_memory_fails(case):
 )
 def test_a_failure_reaches_the_other_host(case):
     case.run()
+
+
+@pytest.mark.parametrize(
+    "case",
+    Job(None, gpus=True).cases(
+        "shared_queues", ["eight_streams", "many_streams", "many_urgent_streams"]
+    ),
+)
+def test_copies_arrive_when_streams_share_queues(case):
+    case.run()

@@ -12,7 +12,8 @@ from cuda.bindings import driver as cu
 import distgemm as dg
 from distgemm.comm import mapped, peer, vmm
 from distgemm.cuda.driver import CudaError
-from distgemm.launch import launched_rank
+from distgemm.functional import all_gather, reduce_scatter
+from distgemm.launch import launched_rank, launched_size
 from distgemm.schedules.program import Chunking
 from tests import fake_gpu
 from tests.exact import (
@@ -52,9 +53,9 @@ def spans(group, numbers):
 
 def plain_collectives(group, numbers):
     whole, sizes = numbers(37, 50), lopsided(37, group.size)
-    assert_exact(dg.all_gather(part(whole, sizes, group.rank, 0), group), whole)
-    assert_exact(dg.all_gather(group.shard(whole, 1), group, 1), whole)
-    assert_exact(dg.reduce_scatter(whole, group), group.shard(whole) * group.size)
+    assert_exact(all_gather(part(whole, sizes, group.rank, 0), group), whole)
+    assert_exact(all_gather(group.shard(whole, 1), group, 1), whole)
+    assert_exact(reduce_scatter(whole, group), group.shard(whole) * group.size)
     # Two ranks of one host add up to more than fp16 holds, and all ranks to nothing.
     large = 60000 * ([1, 1, -1, -1] + [0] * group.size)[group.rank]
     terms = torch.full((9, 8), large, dtype=torch.float16, device=group.device)
@@ -66,8 +67,8 @@ def equal_rows(group, numbers):
     row, b = (torch.randn(n, 256, generator=generator, device=group.device) for n in (1, 600))
     for rows in (5, 256, 1001):
         a = row.expand(rows, -1).bfloat16()
-        scattered = dg.all_gather(dg.gemm_reduce_scatter(a, b.bfloat16().T, group), group)
-        reduced = dg.all_gather(dg.gemm_all_reduce(a, b.bfloat16().T, group), group)
+        scattered = all_gather(dg.gemm_reduce_scatter(a, b.bfloat16().T, group), group)
+        reduced = all_gather(dg.gemm_all_reduce(a, b.bfloat16().T, group), group)
         assert all((result == result[0]).all() for result in (scattered, reduced))
 
 
@@ -130,7 +131,7 @@ def peer_memory_or_nothing(group, numbers):
 
 def falls_back(fault, reason):
     """The fault is the last rank's alone."""
-    last = launched_rank() == dg.launch.launched_size() - 1
+    last = launched_rank() == launched_size() - 1
     with fault if last else contextlib.nullcontext():
         with pytest.raises(dg.DistGemmError, match=reason):
             dg.init(timeout=TIMEOUT, transport="peer")

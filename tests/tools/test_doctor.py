@@ -10,9 +10,16 @@ import torch
 
 from distgemm.comm.topology import Site, Topology, own_site
 from distgemm.cuda import jit, round_kernels
+from distgemm.gemms.hopper.config import Variant
+from distgemm.runtime import planner
+from distgemm.runtime.task import Setting, Task
+from distgemm.schedules import build_programs
+from distgemm.schedules.cost import NVLINK, Link
+from distgemm.schedules.program import Problem
 from distgemm.tools import machine
 from distgemm.tools.doctor import software
 from distgemm.tools.doctor.layout import compare_versions, judge_topology
+from distgemm.tools.doctor.overlap import gathers_for
 from distgemm.tools.doctor.pairs import Pair, judge_speeds
 from tests.commands import assert_refused, run_command
 from tests.jobs import Job
@@ -80,7 +87,8 @@ def test_a_gpu_that_torch_cannot_use(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     (finding,) = software.check_cuda()
     assert finding.status == "FAILED"
-    assert "CUDA 13 build" in finding.advice
+    assert "CUDA 13" not in finding.advice
+    assert "build" in finding.advice
 
 
 def test_a_cache_that_others_can_write(monkeypatch, tmp_path):
@@ -130,6 +138,28 @@ def test_gpus_go_by_uuid_whatever_their_numbers():
     assert "share a GPU" in finding.summary
 
 
+def test_peer_memory_that_failed_is_reported():
+    topology = Topology([site_that_sees("ab", index) for index in (0, 1)])
+    (finding,) = judge_topology(topology, "NCCL is used because peer memory failed")
+    assert (finding.status, "NCCL_P2P_DISABLE=1" in finding.advice) == ("warning", True)
+
+
+@pytest.mark.parametrize("ranks", [2, 8])
+@pytest.mark.parametrize("link", [NVLINK, Link.nominal(25e9, 1e-5)], ids=["NVLink", "PCIe"])
+def test_the_overlap_check_has_copies_beside_a_gemm_on_every_sm(ranks, link):
+    sizes = []
+    for shard, dim, columns in gathers_for(132):
+        problem = Problem("gather", (shard[dim],) * ranks, shard[1 - dim], dim)
+        task = Task(problem, (columns,), Variant())
+        plan = planner.plan(task, Setting("hopper", "peer memory", link, 132), "rotate")
+        assert (plan.executor, plan.chunking.pushed) == ("fused", False)
+        assert -(-problem.whole.rows // plan.kernel.tile_m) * columns / plan.kernel.tile_n >= 132
+        copies = build_programs(problem, "rotate", plan.chunking)[0].copies
+        sizes += [2 * chunk.box.area for chunk in copies]
+    assert min(sizes) == 2
+    assert max(sizes) >= 32 << 20
+
+
 @pytest.mark.parametrize(
     ("within", "odd_one", "expected"),
     [(370, 300, []), (370, 100, ["usual 370 GB/s: 0 to 1"]), (40, 40, ["too slow for NVLink"])],
@@ -161,6 +191,18 @@ def test_the_soak_on_eight_ranks(tmp_path):
     print(job.stdout)
     assert job.returncode == 0, job.stderr
     assert "100,000 operations of 63 kinds, eager and replayed, were exact" in job.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("hosts", "overlap"), [(1, "ok"), (2, None)])
+def test_it_checks_gpus_on_one_host_and_on_two(tmp_path, hosts, overlap):
+    path = tmp_path / "report.json"
+    program = "import runpy, tests.exact as t; t.pose_as_hosts(); runpy.run_module('distgemm', run_name='__main__')"
+    (script := tmp_path / "posing.py").write_text(program)
+    flags = ["doctor", "--operations", 50, "--timeout", 30, "--report", path]
+    job = run_ranks(2 * hosts, [script, *flags], gpus=True, environment={"TEST_HOSTS": hosts})
+    assert job.returncode == 0, job.stdout + job.stderr
+    assert (statuses(path).get("overlap"), statuses(path)["races"]) == (overlap, "ok")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from ...comm.failure import Cause
 from ...errors import DistGemmError, PeerTimeout
 from ...runtime.group import Group, init
 from . import layout
+from .overlap import check_overlap
 from .pairs import check_pairs
 from .rates import describe_machine
 from .report import Finding, Report
@@ -38,6 +39,7 @@ def examine(report: Report, operations: int, timeout: float, machine: Path | Non
             "ranks": lambda: layout.check_ranks(group),
             "topology": lambda: layout.check_topology(group, topology),
             "links": lambda: check_pairs(group, topology),
+            "overlap": lambda: check_overlap(group),
             "races": lambda: soak(group, operations),
         }
         if machine is not None:

@@ -53,7 +53,9 @@ def check_topology(group: Group, topology: Topology) -> Iterator[Finding]:
         details=[site._asdict() | {"host": hosts.index(site.host)} for site in topology.sites],
     )
     if topology.gpus:
-        yield from judge_topology(topology)
+        yield from judge_topology(
+            topology, runtime.remark if runtime.transport.name == "nccl" else ""
+        )
     if not getattr(runtime.transport, "copies_run_beside_kernels", True):
         yield Finding(
             "warning",
@@ -63,20 +65,28 @@ def check_topology(group: Group, topology: Topology) -> Iterator[Finding]:
         )
 
 
-def judge_topology(topology: Topology) -> Iterator[Finding]:
+def judge_topology(topology: Topology, remark: str = "") -> Iterator[Finding]:
+    """`remark` is why the group uses nothing but NCCL, if it does."""
     if topology.shares_gpus:
         yield Finding(
             "warning",
             "some ranks share a GPU, so this run says nothing about the links or their speed",
             "For that, start at most one rank for each GPU.",
         )
-    if topology.one_host and (obstacle := topology.obstacle_to_peer_memory()):
+    if obstacle := topology.obstacle_to_peer_memory():
         yield Finding(
             "warning",
             f"chunks go through NCCL, which overlaps less, because {obstacle}",
             "Let every rank see every GPU: do not set CUDA_VISIBLE_DEVICES for each rank, and "
             "under Slurm use --gpus-per-node, not --gpus-per-task. "
             "`nvidia-smi topo -p2p w` shows which pairs have peer access.",
+        )
+    elif remark and (topology.one_host or topology.hosts):
+        yield Finding(
+            "warning",
+            remark,
+            "The driver claims a peer access that does not work. Set NCCL_P2P_DISABLE=1 so that "
+            "torch's NCCL avoids it too, or mend it as NCCL's troubleshooting guide describes.",
         )
     if not topology.all_hopper:
         yield Finding(

@@ -18,7 +18,7 @@ import torch
 from ... import functional
 from ...cuda.arguments import Control
 from ...runtime.group import Group
-from ...schedules import SCHEDULES
+from ...schedules import SCHEDULES, schedules_for
 from .report import Finding
 
 # Decoding, ragged with uneven shards, and on a GPU many tiles for each rank.
@@ -91,7 +91,7 @@ class _Trial:
 
 
 def _trials(group: Group) -> Iterator[_Trial]:
-    generator = torch.Generator().manual_seed(0)
+    generator, transport = torch.Generator().manual_seed(0), group.runtime.transport
     for m, n, k in _SHAPES[: None if group.device.type == "cuda" else -1]:
         wholes = []
         for _ in range(_VERSIONS):
@@ -100,7 +100,10 @@ def _trials(group: Group) -> Iterator[_Trial]:
                 for rows in (m, n)
             )
             wholes.append([whole.bfloat16() for whole in (a, weight.T, a @ weight.T)])
-        for collective, schedules in SCHEDULES.items():
+        for collective in SCHEDULES:
+            schedules = schedules_for(
+                collective, hosts=bool(transport.hosts), has_nccl="nccl" in transport.name
+            )
             for form in _FORMS[collective]:
                 yield from (_Trial(group, form, schedule, wholes) for schedule in schedules)
                 yield _Trial(group, form, "auto", wholes)  # the only way to the low-latency kernel

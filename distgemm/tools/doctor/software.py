@@ -24,6 +24,7 @@ _VARIABLES = (
     "PYTORCH_ALLOC_CONF",
     "MPI4PY_LIBMPI",
     "NCCL_P2P_DISABLE",
+    "NCCL_P2P_LEVEL",
     "NCCL_IB_DISABLE",
     "NCCL_SOCKET_IFNAME",
 )
@@ -67,6 +68,8 @@ def check_versions() -> Iterator[Finding]:
 def check_cuda() -> Iterator[Finding]:
     import torch
 
+    from ...runtime.placement import why_torch_has_no_gpu
+
     gpus = visible_gpus()
     if not gpus:
         yield Finding(
@@ -81,7 +84,7 @@ def check_cuda() -> Iterator[Finding]:
         yield Finding(
             "FAILED",
             f"the driver shows {len(gpus)} GPUs, but torch {torch.__version__} can use none",
-            "Install a CUDA 13 build of torch, and a driver of release 580 or later.",
+            f"{why_torch_has_no_gpu()}.",
             details,
         )
         return
@@ -95,7 +98,7 @@ def _check_compiler() -> Finding:
     try:
         jit.compile_recipe(round_kernels.recipe("bfloat16"))
     except DistGemmError as error:
-        return Finding("FAILED", str(error), "Use the NVRTC that comes with torch's CUDA 13 build.")
+        return Finding("FAILED", str(error), "Use the NVRTC that comes with torch's CUDA build.")
     if not jit.is_private(jit.cache_directory() / "kernels"):
         return Finding(
             "warning",
