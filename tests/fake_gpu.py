@@ -175,6 +175,11 @@ def _add_layers(frame, round, buffer, output, epilogue):
     frame.call(Epilogue.apply_to_sum, epilogue, round.layers(buffer), output)
 
 
+def _one_run(round, run, hops):
+    run()
+    return 1e-5
+
+
 def install():
     """For the rest of the process. Each rank has a GPU of its own. Returns the fake NCCL."""
     nothing, library, recorded = contextlib.nullcontext, Nccl(), set()
@@ -244,20 +249,19 @@ def install():
             get_device_properties=properties,
             can_device_access_peer=lambda *_: True,
             synchronize=succeed,
-            _sleep=succeed,
         ),
-        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, create=True),
-        mock.patch.object(torch, "Event", lambda **_: mock.Mock(elapsed_time=lambda _: 0.1)),
+        mock.patch.object(torch._C, "_cuda_getCurrentRawStream", return_value=0, create=True),
+        mock.patch("distgemm.runtime.link._seconds_per_hop", _one_run),
         mock.patch.object(Transport, "__init__", lambda *a: start(*a[:2], torch.device("cpu"))),
         mock.patch.object(vmm.Window, "tensor", lambda window: at(window.base, window.mapped)),
-        mock.patch.object(device, "get_streams", lambda _: streams),
-        mock.patch.object(device.DeviceRound, "_stage_by_kernel", lambda *_: False),
+        mock.patch.object(device, "get_streams", return_value=streams),
+        mock.patch.object(device.DeviceRound, "_stage_by_kernel", return_value=False),
         mock.patch.multiple(
             peer.PeerTransport, inbox_bytes=0, _copies_run_beside_a_kernel=lambda _: True
         ),
-        mock.patch.object(round_kernels, "load", lambda *_: kernels),
-        mock.patch("distgemm.runtime.connect.get_device", lambda _: gpu),
-        mock.patch("distgemm.runtime.group.choose_device", lambda *_: own),
+        mock.patch.object(round_kernels, "load", return_value=kernels),
+        mock.patch("distgemm.runtime.connect.get_device", return_value=gpu),
+        mock.patch("distgemm.runtime.group.choose_device", return_value=own),
         mock.patch("distgemm.runtime.stepwise.add_layers", _add_layers),
         mock.patch("distgemm.runtime.pipeline.add_layers", _add_layers),
     ):

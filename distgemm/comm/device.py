@@ -91,8 +91,9 @@ class DeviceTransport(Transport):
             self._map(size - self.window.mapped)
         except DistGemmError as error:
             self._unmap_beyond(self.capacity)
-            self.agreement.raise_if_failed()
-            raise (RankError if isinstance(error, RankError) else DistGemmError)(
+            if not isinstance(error, RankError):  # the group has failed
+                raise
+            raise RankError(
                 f"this call needs {size:,} bytes of shared GPU memory on each rank ({error})"
             ) from None
         self.memory, self.capacity = self.window.tensor(), size

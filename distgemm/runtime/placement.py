@@ -29,8 +29,9 @@ def why_torch_has_no_gpu() -> str:
     except RuntimeError as error:
         reason = str(error).partition("\n")[0].rstrip(".")
     return (
-        f"torch {torch.__version__} is built for CUDA {torch.version.cuda} and cannot use them: {reason}. "
-        "Update the driver, or install a build of torch for the CUDA version that nvidia-smi shows"
+        f"torch {torch.__version__} is built for CUDA {torch.version.cuda} and cannot use them: "
+        f"{reason}. Update the driver, or install a build of torch for the CUDA version "
+        "that nvidia-smi shows"
     )
 
 
@@ -40,8 +41,9 @@ def default_device() -> str:
         return "cuda"
     if gpus := visible_gpus():
         raise DistGemmError(
-            f"the driver shows {len(gpus)} GPU{'s' * (len(gpus) > 1)}, but {why_torch_has_no_gpu()}. "
-            "To run on the CPU, ask for the cpu backend or set CUDA_VISIBLE_DEVICES to nothing."
+            f"the driver shows {len(gpus)} GPU{'s' * (len(gpus) > 1)}, but "
+            f"{why_torch_has_no_gpu()}. To run on the CPU, ask for the cpu backend or set "
+            "CUDA_VISIBLE_DEVICES to nothing."
         )
     return "cpu"
 

@@ -242,8 +242,8 @@ class Runtime:
         setting = setting._replace(network=self.network)
         if schedule == nccl.NAME and not setting.has_nccl:
             raise ValueError(
-                f"schedule 'nccl' needs a group that uses NCCL, but this one uses {setting.transport}; "
-                "on GPUs, give init transport='nccl'"
+                f"schedule 'nccl' needs a group that uses NCCL, but this one uses "
+                f"{setting.transport}; on GPUs, give init transport='nccl'"
             )
         with self.poisoning_on_error():
             plan = planner.plan(task, setting, schedule)

@@ -1,4 +1,4 @@
-"""Several hosts and broken links, on GPUs and on a fake driver. The cases are in tests/programs/."""
+"""Several hosts and broken links, on GPUs and a fake driver. The cases are in tests/programs/."""
 
 import pytest
 

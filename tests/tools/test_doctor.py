@@ -197,7 +197,8 @@ def test_the_soak_on_eight_ranks(tmp_path):
 @pytest.mark.parametrize(("hosts", "overlap"), [(1, "ok"), (2, None)])
 def test_it_checks_gpus_on_one_host_and_on_two(tmp_path, hosts, overlap):
     path = tmp_path / "report.json"
-    program = "import runpy, tests.exact as t; t.pose_as_hosts(); runpy.run_module('distgemm', run_name='__main__')"
+    program = "import runpy, tests.exact as t; t.pose_as_hosts()\n"
+    program += "runpy.run_module('distgemm', run_name='__main__')"
     (script := tmp_path / "posing.py").write_text(program)
     flags = ["doctor", "--operations", 50, "--timeout", 30, "--report", path]
     job = run_ranks(2 * hosts, [script, *flags], gpus=True, environment={"TEST_HOSTS": hosts})
