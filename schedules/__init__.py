@@ -23,6 +23,11 @@ SCHEDULES: dict[Collective, dict[str, Schedule]] = {
 }
 
 
+def names_of(collective: Collective) -> list[str]:
+    """Every schedule that a call may ask for."""
+    return [*SCHEDULES[collective], nccl.NAME]
+
+
 def schedules_for(collective: Collective, *, hosts: bool, has_nccl: bool) -> list[str]:
     """Those that can run there and differ from each other."""
     names = [name for name in SCHEDULES[collective] if hosts or name != "hierarchical"]
@@ -33,10 +38,12 @@ def why_only_by_name(schedule: str, problem: Problem, element_size: int) -> str 
     """Why `auto` must not take the schedule, if there is a reason."""
     if schedule == nccl.NAME:
         return nccl.why_only_by_name(problem)
-    if problem.hosts and schedule != "hierarchical":
-        return "it treats all links alike, and so sends more between the hosts"
     reason = getattr(SCHEDULES[problem.collective][schedule], "why_only_by_name", None)
-    return reason(problem, element_size) if reason else None
+    if own := reason and reason(problem, element_size):
+        return str(own)
+    if problem.hosts and schedule != "hierarchical":
+        return "it sends each block between two hosts once for each rank there"
+    return None
 
 
 @functools.lru_cache(maxsize=64)

@@ -80,8 +80,8 @@ def checked_order(programs: Sequence[Program]) -> list[Task]:
     return order
 
 
-def check_crossings(programs: Sequence[Program]) -> None:
-    """Raises BrokenProgram if more goes from host to host than must.
+def crossings(programs: Sequence[Program]) -> tuple[int, int]:
+    """The elements that go from host to host, and the fewest that could.
 
     Each other host must get an element once in a gather, and give its sum once in a scatter.
     """
@@ -89,6 +89,11 @@ def check_crossings(programs: Sequence[Program]) -> None:
     passes = 2 if problem.regathers or problem.collective == "all-reduce" else 1
     fewest = passes * max(problem.hosts, default=0) * problem.whole.area
     sent = sum(c.box.area for program in programs for c in program.arrivals if problem.crosses(c))
+    return sent, fewest
+
+
+def check_crossings(programs: Sequence[Program]) -> None:
+    sent, fewest = crossings(programs)
     if sent > fewest:
         raise BrokenProgram(f"{sent} elements cross between hosts, where {fewest} would do")
 

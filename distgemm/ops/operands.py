@@ -12,7 +12,7 @@ import torch
 from ..comm.agreement import MAX_MESSAGE_BYTES
 from ..gemms.hopper.config import Variant, form_of
 from ..runtime.call import Agreed, Call, Site
-from ..schedules import SCHEDULES, nccl
+from ..schedules import names_of
 from ..schedules.program import Collective
 from ..spec import signature
 from ..spec.activations import ACTIVATIONS, GATED
@@ -216,7 +216,7 @@ class Operands(Call):
     def sign(self, collective: Collective, step: str = "", **shared: Any) -> None:
         """Makes its `message`, with the fields of `Shared` that are the operation's own."""
         spec, b = self.spec, self.bs[0] if self.bs else self.a
-        check_choice("schedule", spec.schedule, ("auto", *SCHEDULES[collective], nccl.NAME))
+        check_choice("schedule", spec.schedule, ("auto", *names_of(collective)))
         common = {
             "dtype": str(self.a.dtype).removeprefix("torch."),
             "b_dtype": str(b.dtype).removeprefix("torch."),

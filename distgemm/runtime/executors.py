@@ -55,13 +55,24 @@ def _templates(task: Task, plan: Plan) -> tuple[Program, ...]:
     return build_programs(problem, plan.schedule, plan.chunking)
 
 
+def _busiest(programs: tuple[Program, ...]) -> Program:
+    problem = programs[0].problem
+    if not problem.hosts:
+        return programs[problem.sizes.index(max(problem.sizes))]
+
+    def crossing(program: Program) -> int:
+        chunks = program.arrivals if problem.collective == "gather" else program.departures
+        return sum(chunk.box.area for chunk in chunks if problem.crosses(chunk))
+
+    return max(programs, key=crossing)
+
+
 def _programs(task: Task, schedule: str) -> dict[Chunking, Program]:
     """The busiest rank's, for each way to cut the problem."""
     problem = task.problem
-    busiest = problem.sizes.index(max(problem.sizes))
     most_slabs = max(_MOST_CHUNKS // problem.ranks, _SLABS_ALWAYS_TRIED[problem.collective])
     return {
-        chunking: build_programs(problem, schedule, chunking)[busiest]
+        chunking: _busiest(build_programs(problem, schedule, chunking))
         for chunking in SCHEDULES[problem.collective][schedule].chunkings(problem)
         if chunking.slabs <= most_slabs
     }

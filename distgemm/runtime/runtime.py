@@ -239,7 +239,7 @@ class Runtime:
             remarks.append(f"{task.variant.dtype} needs the {backend} backend")
         has_inbox = self.transport.inbox_bytes > 0
         setting = Setting(backend, self.transport.name, self.link, agreed.sms, has_inbox)
-        setting = setting._replace(network=self.network)
+        setting = setting._replace(network=self.network, hosts=self.transport.hosts)
         if schedule == nccl.NAME and not setting.has_nccl:
             raise ValueError(
                 f"schedule 'nccl' needs a group that uses NCCL, but this one uses "

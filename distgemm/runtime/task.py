@@ -69,6 +69,7 @@ class Setting(NamedTuple):
     sms: int
     has_inbox: bool = True  # if its kernels reach the peers at all
     network: Link | None = None  # between hosts, if `link` is only within one
+    hosts: tuple[int, ...] = ()  # as in a Problem
 
     @property
     def family(self) -> Family:

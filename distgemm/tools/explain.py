@@ -5,16 +5,22 @@ from collections.abc import Iterator, Sequence
 
 from ..gemms.hopper.config import Variant
 from ..runtime import planner
+from ..runtime.executors import EXECUTORS
 from ..runtime.task import Option, Setting, Task
-from ..schedules import SCHEDULES, build_programs
+from ..schedules import build_programs, nccl
+from ..schedules.checker import crossings
 from ..schedules.inbox import HALF_BYTES
-from ..schedules.program import Chunk, Chunking, split
+from ..schedules.program import SPANS, Chunk, Chunking, Program, split
 from .bench.case import Case
 
 Row = dict[str, str]
 
 _MOST_LISTED = 8
-_KERNELS = {"stepwise": "one for each block", "low-latency": "a GEMM and a low-latency one"}
+_KERNELS = {
+    "stepwise": "one for each block",
+    "low-latency": "a GEMM and a low-latency one",
+    "nccl": "a GEMM and NCCL's",
+}
 
 
 def task_of(case: Case, sent_type: str) -> Task:
@@ -39,6 +45,7 @@ def in_words(chunking: Chunking) -> str:
         words = [f"whole blocks, but arrival {_listed(chunking.turns)} in {chunking.slabs} pieces"]
     words += [f"announced {chunking.batch} at a time"] * (chunking.batch > 1)
     words += ["the later half multiplied at once"] * chunking.joined
+    words += [SPANS[chunking.span]] if chunking.span in SPANS else []
     return ", ".join(words + ["sent by the GEMM kernel itself"] * chunking.pushed)
 
 
@@ -57,29 +64,44 @@ class Explanation:
     def __init__(self, case: Case, played: Case, sent_type: str, setting: Setting) -> None:
         """The plan is that of `played`, which may have fewer rows."""
         self._case, self._setting = case, setting
-        self._task = task = task_of(case, sent_type)
-        self.plan = planner.plan(task_of(played, sent_type), setting, case.schedule)
-        self._programs = build_programs(task.problem, self.plan.schedule, self.plan.chunking)
+        task, planned = (
+            task_of(each, sent_type).on_hosts(setting.hosts) for each in (case, played)
+        )
+        self._task, self.plan = task, planner.plan(planned, setting, case.schedule)
+        self._programs: Sequence[Program] = ()
+        if self.plan.schedule != nccl.NAME:
+            self._programs = build_programs(task.problem, self.plan.schedule, self.plan.chunking)
         # The planner compares schedules on rounded sizes, so its rivals are timed on those too.
-        self._compared = planner.similar(task_of(played, sent_type))
+        self._compared = planner.similar(planned)
 
     @property
     def shared_bytes(self) -> int:
         """Of buffers, on each rank."""
         if self.plan.executor == "low-latency":
             return 2 * HALF_BYTES
+        if not self._programs:
+            return EXECUTORS[self.plan.executor].workspace(self._task, self.plan)
         return max(program.elements for program in self._programs) * self._task.element_size
+
+    def between_hosts(self) -> str | None:
+        """What crosses the network in all, where the program says."""
+        if not (self._programs and self._setting.hosts):
+            return None
+        sent, fewest = map(self._size, crossings(self._programs))
+        return f"{sent} in all, where the least possible is {fewest}"
 
     def left_out(self) -> dict[str, str]:
         """The schedules that `auto` does not consider, and why."""
-        return planner.left_out(self._compared)
+        return planner.left_out(self._compared, self._setting)
 
     def _best_options(self) -> Iterator[Option]:
         plan = self.plan
         chosen = Option(
             plan.predicted_seconds, plan.schedule, plan.chunking, plan.kernel, plan.executor
         )
-        for name in SCHEDULES[self._task.problem.collective]:
+        for name in dict.fromkeys(
+            [*planner.candidates(self._task, self._setting), self.plan.schedule]
+        ):
             found = list(planner.options_for(self._compared, self._setting, name, named=False))
             for executor in dict.fromkeys(option.executor for option in found):
                 best = min((each for each in found if each.executor == executor), key=planner.cost)
@@ -125,7 +147,9 @@ class Explanation:
                 "holds": holds,
                 "multiplies": "x".join(map(str, case.local(rank))),
                 "gets": "all of D" if case.collective == "all-reduce" else gets,
-                "sends": self._size(sum(c.box.area for c in self._programs[rank].departures)),
+                "sends": self._size(sum(c.box.area for c in self._programs[rank].departures))
+                if self._programs
+                else "-",
             }
 
         if case.ranks <= _MOST_LISTED:
@@ -135,12 +159,12 @@ class Explanation:
     def traffic(self) -> list[Row]:
         """Who sends what to whom. Steps that differ only in their slab share a row."""
         ranks = self._case.ranks
-        alike: dict[tuple[int, str], list[Chunk]] = collections.defaultdict(list)
+        alike: dict[tuple[str, str], list[Chunk]] = collections.defaultdict(list)
         departures = (chunk for program in self._programs for chunk in program.departures)
         for chunk in sorted(departures, key=lambda chunk: chunk.step):
-            alike[(chunk.rank - chunk.sender) % ranks, self._contents(chunk)].append(chunk)
+            alike[self._receiver(chunk), self._contents(chunk)].append(chunk)
         rows = []
-        for (distance, contents), chunks in alike.items():
+        for (receiver, contents), chunks in alike.items():
             senders = sorted({chunk.sender for chunk in chunks})
             steps = sorted({chunk.step for chunk in chunks})
             largest = self._size(max(chunk.box.area for chunk in chunks))
@@ -148,7 +172,7 @@ class Explanation:
                 {
                     "step": _listed(steps),
                     "from rank r": "every rank" if len(senders) == ranks else _listed(senders),
-                    "to": f"r+{distance}",
+                    "to": receiver,
                     "what": contents,
                     "size": largest if len(steps) == 1 else f"{len(steps)} pieces of {largest}",
                 }
@@ -158,17 +182,29 @@ class Explanation:
     def _size(self, elements: int) -> str:
         return in_binary_units(elements * self._task.element_size)
 
+    def _receiver(self, chunk: Chunk) -> str:
+        problem = self._task.problem
+        if problem.hosts:
+            return "another host" if problem.crosses(chunk) else "its own host"
+        return f"r+{(chunk.rank - chunk.sender) % problem.ranks}"
+
     def _contents(self, chunk: Chunk) -> str:
         problem = self._task.problem
         if problem.collective == "gather":
+            if not (problem.block(chunk.sender) & chunk.box).area:
+                return "a shard from another host"
             return f"its shard of {'B' if self._case.columns else 'A'}"
         if self.plan.schedule == "one-shot":
             return "its partial sum of all of D"
         owner = next(r for r in range(problem.ranks) if (problem.block(r) & chunk.box).area)
         distance = (owner - chunk.sender) % problem.ranks
         block = f"block r+{distance}" if distance else "block r"
+        if problem.hosts:
+            block = "a block"
         if chunk.terms == 1:
             return f"its partial sum of {block}"
         if chunk.terms == problem.ranks:
             return f"the total of {block}"
+        if self.plan.schedule == "hierarchical":
+            return f"its host's sum of {block}"
         return f"{chunk.terms} ranks' running sum of {block}"

@@ -107,6 +107,8 @@ def test_predictions_follow_both_links(collective):
     assert predicted() < predicted(network=slow) < predicted(link=slow)
     assert predicted(network=slow) > problem.block(0).area * 2 / slow.bandwidth
     assert predicted() < predicted("sequential") / 2
+    if collective == "scatter":  # the one hop between the hosts sets the whole ring's pace
+        assert predicted("ring") > 15 * problem.block(0).area * 2 / NETWORK.bandwidth
     assert predicted("nccl") < predicted("nccl", network=slow)
 
 

@@ -67,6 +67,19 @@ def test_the_setting_follows_the_flags():
     assert "portable over peer memory" in output_of("explain --shape 64x64x64 --dtype fp32")
 
 
+def test_two_hosts():
+    call = "explain --op gemm_reduce_scatter --shape 8192x8192x28672 -n 16 --hosts 2"
+    output = output_of(f"{call} --network-bandwidth 25")
+    assert "hopper over peer memory and nccl, 124 SMs" in output
+    assert "Network: 25 GB/s and 15 us" in output
+    assert "Choice:  hierarchical" in output
+    assert "auto leaves nccl out: NCCL adds each block in another order" in output
+    assert ["another host", "its host's sum of a block"] in [row[2:4] for row in rows(output)]
+    assert "128 MiB in all, where the least possible is 128 MiB" in output
+    assert "hosts: 1 GiB in all" in output_of(f"{call} --schedule direct")
+    assert "NCCL chooses who sends what" in output_of(f"{call} --schedule nccl")
+
+
 def test_every_schedule_and_cut_has_plain_words():
     meanings = sys.modules["distgemm.tools.cli.explain"]._MEANINGS
     assert meanings.keys() >= {name for names in SCHEDULES.values() for name in names}
@@ -125,6 +138,11 @@ def test_it_does_not_import_torch():
         "--link-bandwidth 0",
         "--link-bandwidth nan",
         "--link-latency -1",
+        "--schedule nccl",
+        "--hosts 9",
+        "--hosts 2 --backend cpu",
+        "--network-bandwidth 0",
+        "--network-latency -1",
     ],
 )
 def test_bad_flags(flags):

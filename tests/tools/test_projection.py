@@ -70,7 +70,18 @@ def test_many_ranks_in_one_domain_and_across_hosts():
     assert outcomes[GATHER].seconds == seconds_of(GATHER)
     assert (outcomes[inside].source, outcomes[inside].transport) == ("projected", "peer memory")
     assert (outcomes[across].source, outcomes[across].hosts) == ("projected across hosts", 2)
-    assert outcomes[across].time > 2 * GATHER.m * GATHER.k / 50e9 > outcomes[inside].time
+    # The second host's 8 ports carry all the other shards.
+    assert outcomes[across].time > 2 * GATHER.m * GATHER.k * 0.9 / (8 * 50e9)
+
+
+@pytest.mark.parametrize("op", COLLECTIVES)
+def test_across_hosts_both_links_count(op):
+    case = Case(op, 8192, 8192, 8192, 16)
+    usual, slow = seconds_of(case), seconds_of(case, network_gb_per_s=2)
+    crossing = 2 * case.m * case.k / 16 / 2e9 * (2 if op == "gemm_all_reduce" else 1)
+    assert slow["transfer"] == pytest.approx(crossing, rel=0.01)
+    assert crossing < slow["distgemm"] < 1.5 * crossing
+    assert usual["distgemm"] < seconds_of(case, link_gb_per_s=100)["distgemm"]
 
 
 def test_the_manual_gives_the_error_on_published_times_as_computed():

@@ -6,7 +6,7 @@ import re
 from dataclasses import MISSING, dataclass, fields
 
 from ...gemms.hopper.config import Form, form_of
-from ...schedules import SCHEDULES
+from ...schedules import names_of
 from ...schedules.program import Collective, Problem, split
 from ...spec.activations import ACTIVATIONS
 
@@ -100,7 +100,7 @@ class Case:
         check_choice("--op", self.op, OPERATIONS)
         check_choice("--layout", self.layout, tuple(LAYOUTS))
         check_choice("--activation", self.activation, tuple(ACTIVATIONS))
-        names = SCHEDULES[COLLECTIVES[self.op]] if self.op in COLLECTIVES else ()
+        names = names_of(COLLECTIVES[self.op]) if self.op in COLLECTIVES else ()
         check_choice(f"--schedule for {self.op}", self.schedule, ("auto", *names))
         if min(self.m, self.n, self.k, self.batches) < 1:
             raise ValueError("--m, --n, --k and --l must be positive")

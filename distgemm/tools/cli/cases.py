@@ -14,7 +14,7 @@ import typer
 
 from ...cuda.arguments import MAX_RANKS
 from ...launch import launched_size
-from ...schedules import SCHEDULES
+from ...schedules import names_of
 from ...spec.activations import ACTIVATIONS
 from ..bench.case import (
     COLLECTIVES,
@@ -118,7 +118,7 @@ def ops_with(schedule: str, ops: Sequence[str]) -> list[str]:
     if schedule in CUTLASS_SCHEDULES:
         return [CUTLASS_SCHEDULES[schedule][0]]
     return [
-        op for op in ops if op in COLLECTIVES and schedule in SCHEDULES[COLLECTIVES[op]]
+        op for op in ops if op in COLLECTIVES and schedule in names_of(COLLECTIVES[op])
     ] or list(ops)
 
 

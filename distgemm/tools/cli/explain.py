@@ -11,8 +11,10 @@ from ...cuda.arguments import MAX_RANKS
 from ...gemms.hopper.config import default_sent_type
 from ...runtime.task import Setting
 from ...schedules.cost import CPU_LINK, NCCL_SMS, NVLINK, Link
+from ...schedules.program import number_hosts
 from ..bench.case import COLLECTIVES, Case, Size, check_choice
 from ..explain import Explanation, in_binary_units, in_words
+from ..machine import H200
 from ..study.projection import shrunk
 from ..terminal import table
 from . import cases as flags
@@ -30,13 +32,15 @@ _MEANINGS = {
     "ring": "Running sums pass from rank to rank, while each computes its next block.",
     "one-shot": "Each rank sends its whole product to every rank, and all add them up.",
     "two-shot": "Each rank adds up one block of the product, and sends that total to all.",
+    "hierarchical": "Each block crosses between two hosts once, and is shared or added there.",
+    "nccl": "NCCL's own collective and one whole GEMM run one after the other.",
 }
 
 
-def _link(default: Link, bandwidth: float | None, latency: float | None) -> Link:
-    flags.check_positive(link_bandwidth=bandwidth)
+def _link(name: str, default: Link, bandwidth: float | None, latency: float | None) -> Link:
+    flags.check_positive(**{f"{name}_bandwidth": bandwidth})
     if latency is not None and not 0 <= latency < math.inf:
-        raise ValueError(f"--link-latency must be zero or more microseconds, not {latency}")
+        raise ValueError(f"--{name}-latency must be zero or more microseconds, not {latency}")
     return Link.nominal(
         default.bandwidth if bandwidth is None else bandwidth * 1e9,
         default.latency if latency is None else latency / 1e6,
@@ -52,10 +56,26 @@ def _setting(backend: str | None, dtype: str, transport: str, link: Link, sms: i
         if transport == "nccl":
             raise ValueError("--transport nccl needs GPUs, not --backend cpu")
         return Setting(backend, "shared memory", link, 0)
-    if transport == "nccl":
-        sms = min(sms, max(sms, _SMS) - NCCL_SMS)
     best = "portable" if dtype == "float32" else "hopper"
     return Setting(backend or best, _TRANSPORTS[transport], link, sms)
+
+
+def _on_hosts(setting: Setting, ranks: int, count: int, network: Link) -> Setting:
+    """Neighbouring ranks share a host, as launchers place them."""
+    if not 1 <= count <= ranks:
+        raise ValueError(f"--hosts must be from 1 to the number of ranks, not {count}")
+    if count == 1:
+        return setting
+    if setting.backend == "cpu":
+        raise ValueError("--hosts needs GPUs, because CPU ranks must share one host")
+    if not (hosts := number_hosts([rank * count // ranks for rank in range(ranks)])):
+        return setting._replace(transport="nccl", link=network)
+    transport = "nccl" if setting.has_nccl else "peer memory and nccl"
+    return setting._replace(transport=transport, network=network, hosts=hosts)
+
+
+def _rates(link: Link) -> str:
+    return f"{link.bandwidth / 1e9:g} GB/s and {link.latency * 1e6:g} us, assumed, not measured"
 
 
 def _played(case: Case) -> Case:
@@ -76,12 +96,14 @@ def _print_explanation(title: str, case: Case, sent_type: str, setting: Setting)
     plan, local = explanation.plan, "x".join(map(str, case.local()))
     sms = f", {setting.sms} SMs" if setting.sms else ""
     launches = "one kernel for the whole GEMM" if plan.kernel else "a kernel for each block"
+    if plan.executor == "nccl" or plan.chunking.span == "all":
+        launches = "whole GEMMs"
+    network = f"Network: {_rates(setting.network)}\n" if setting.network else ""
     typer.echo(
         f"{title}{case.op} on {case.ranks} ranks, {case.operands}\n"
         f"Shape:   {case.rows}x{case.n}x{case.k} global, {local} local (MxNxK)\n"
         f"Backend: {setting.backend} over {setting.transport}{sms}\n"
-        f"Link:    {link.bandwidth / 1e9:g} GB/s and {link.latency * 1e6:g} us, "
-        "assumed, not measured\n"
+        f"Link:    {_rates(link)}\n{network}"
         f"Choice:  {plan.schedule}, with {launches}\n"
         f"         {_MEANINGS.get(plan.schedule, '')}\n"
         f"Sending: {in_words(plan.chunking)}\n"
@@ -97,6 +119,9 @@ def _print_explanation(title: str, case: Case, sent_type: str, setting: Setting)
         typer.echo(f"auto leaves {name} out: {reason}.")
     typer.echo("\nThe ranks' parts of D = A @ B:\n")
     typer.echo(table(explanation.holdings(), ["rank", "sends"]))
+    if plan.executor == "nccl":
+        typer.echo("\nNCCL chooses who sends what.")
+        return
     blocks = f"; block r is rank r's share of D's {'columns' if case.columns else 'rows'}"
     if case.scaling and case.collective == "gather":
         sent_type = f"{case.dtype} with each row's scales"
@@ -105,6 +130,8 @@ def _print_explanation(title: str, case: Case, sent_type: str, setting: Setting)
         f"{blocks * (case.collective != 'gather')}:\n"
     )
     typer.echo(table(explanation.traffic(), ["size"]))
+    if crossing := explanation.between_hosts():
+        typer.echo(f"\nBetween the hosts: {crossing}.")
 
 
 def _calls_of(name: str, ops: list[str], ranks: int, m: int) -> Iterator[tuple[str, str, Size]]:
@@ -144,6 +171,13 @@ def explain(
         float | None, typer.Option(help="GB/s one way. By default, NVLink's between H100s.")
     ] = None,
     link_latency: Annotated[float | None, typer.Option(help="Microseconds a chunk.")] = None,
+    hosts: Annotated[int, typer.Option(help="How many hosts the ranks are on.")] = 1,
+    network_bandwidth: Annotated[
+        float | None, typer.Option(help="GB/s between hosts, for each GPU. By default 50.")
+    ] = None,
+    network_latency: Annotated[
+        float | None, typer.Option(help="Microseconds. By default 15.")
+    ] = None,
 ) -> None:
     """Show the plan for a call, its rivals, and who sends what. Needs no GPU. Shapes are global."""
     check_choice("--op", op, (None, *COLLECTIVES))
@@ -173,8 +207,14 @@ def explain(
     sent_type = parse_wider_dtype("--reduce-dtype", reduce_dtype, cases[0].result_dtype)
     if reduce_dtype is None:
         sent_type = default_sent_type(sent_type, sent_type)
-    link = _link(CPU_LINK if backend == "cpu" else NVLINK, link_bandwidth, link_latency)
+    link = _link("link", CPU_LINK if backend == "cpu" else NVLINK, link_bandwidth, link_latency)
     setting = _setting(backend, cases[0].dtype, transport, link, sms)
+    network = _link("network", H200.network, network_bandwidth, network_latency)
+    setting = _on_hosts(setting, ranks, hosts, network)
+    if setting.has_nccl:
+        setting = setting._replace(sms=min(sms, max(sms, _SMS) - NCCL_SMS))
+    elif schedule == "nccl":
+        raise ValueError("--schedule nccl needs --transport nccl, or several --hosts")
     for index, (title, case) in enumerate(titled):
         sent = case.result_dtype if case.collective == "gather" else sent_type
         _print_explanation("\n\n" * bool(index) + title, case, sent, setting)

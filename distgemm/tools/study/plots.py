@@ -110,7 +110,7 @@ def _plots(study: Study, curves: list[Curve]) -> Iterator[_Plot]:
         100 * threshold,
         logarithmic=False,
     )
-    caveat = " (when projected, by a copy to each peer, which NCCL would beat with many ranks)"
+    caveat = " (projected on one host as a copy to each peer, which NCCL beats with many ranks)"
     sequential = f"the transfer{caveat * bool(study.projected)} and the GEMM, one after the other"
     for baseline, label, meaning in [
         ("sequential", "no overlap", sequential),

@@ -9,9 +9,9 @@ import dataclasses
 from ...gemms.hopper import choice
 from ...runtime import planner
 from ...runtime.task import Setting, Task
-from ...schedules import build_programs, sequential
+from ...schedules import build_programs, nccl, sequential
 from ...schedules.cost import NCCL_SMS, Link, predict_stepwise
-from ...schedules.program import Problem
+from ...schedules.program import Problem, number_hosts
 from ..bench.case import Case
 from ..explain import task_of
 from ..machine import Description
@@ -58,20 +58,27 @@ def predict(case: Case, setting: Setting, gemm_seconds: float) -> tuple[float, s
     clock = gemm_seconds / _modelled_gemm(played, setting)
     # A gather of b sends no fewer bytes for having fewer rows.
     fewer_bytes = problem_played(case).whole.area / _task(case).problem.whole.area
-    link, rate = setting.link, clock * fewer_bytes
-    link = Link(
-        link.bandwidth * rate,
-        link.latency / clock,
-        link.store_bandwidth * rate,
-        link.store_latency / clock,
-    )
-    best = planner.options(_task(played), setting._replace(link=link), case.schedule)[0]
+    rate = clock * fewer_bytes
+
+    def converted(link: Link) -> Link:
+        return Link(
+            link.bandwidth * rate,
+            link.latency / clock,
+            link.store_bandwidth * rate,
+            link.store_latency / clock,
+        )
+
+    network = setting.network and converted(setting.network)
+    setting = setting._replace(link=converted(setting.link), network=network)
+    best = planner.options(_task(played).on_hosts(setting.hosts), setting, case.schedule)[0]
     return best.seconds * clock, best.schedule
 
 
 def predict_sequential(case: Case, setting: Setting, gemm_seconds: float) -> float:
     """The baseline: the transfer, and a library's GEMM in a launch of its own."""
-    task = _task(case)
+    task = _task(case).on_hosts(setting.hosts)
+    if setting.has_nccl:
+        return gemm_seconds + nccl.predict(task.problem, setting.machine(task))
     (chunking,) = sequential.chunkings(task.problem)
     program = build_programs(task.problem, "sequential", chunking)[0]
     return predict_stepwise(program, setting.machine(task), lambda _: gemm_seconds)
@@ -82,9 +89,16 @@ def transfer_seconds(case: Case, setting: Setting) -> float:
     task, link = _task(case), setting.link
     size = task.problem.block(0).area * task.element_size
     hop = size / link.bandwidth + link.latency
-    if case.collective != "gather" and setting.backend == "hopper" and setting.transport != "nccl":
+    if case.collective != "gather" and setting.backend == "hopper" and not setting.has_nccl:
         hop = min(hop, size / link.store_bandwidth + link.store_latency)
-    return hop * (case.ranks - 1) * (2 if case.collective == "all-reduce" else 1)
+    seconds = hop * (case.ranks - 1)
+    if network := setting.network:  # side by side, on a rank of the smallest host
+        hosts = task.on_hosts(setting.hosts).problem.ranks_by_host
+        fewest = min(map(len, hosts))
+        relayed = -(-(case.ranks - fewest) // fewest)
+        crossing = relayed * (size / network.bandwidth + network.latency)
+        seconds = max(crossing, hop * (case.ranks - 1 - relayed))
+    return seconds * (2 if case.collective == "all-reduce" else 1)
 
 
 def gemm_seconds(case: Case, machine: Description, setting: Setting) -> float:
@@ -103,8 +117,11 @@ def setting_on(machine: Description, case: Case) -> Setting:
     backend = "portable" if case.dtype == "float32" else machine.backend
     if case.ranks <= machine.gpus_per_domain:
         return Setting(backend, "peer memory", machine.link, machine.sms)
-    # At every step some pair of ranks is on two hosts, so the network sets the pace of all.
-    return Setting(backend, "nccl", machine.network, max(1, machine.sms - NCCL_SMS))
+    sms = max(1, machine.sms - NCCL_SMS)
+    if hosts := number_hosts([rank // machine.gpus_per_domain for rank in range(case.ranks)]):
+        transport, network = "peer memory and nccl", machine.network
+        return Setting(backend, transport, machine.link, sms, network=network, hosts=hosts)
+    return Setting(backend, "nccl", machine.network, sms)
 
 
 def project(case: Case, machine: Description, setting: Setting) -> Outcome:
