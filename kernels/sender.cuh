@@ -58,6 +58,7 @@ DG_INLINE void run_sender(const GemmArguments& arguments, Shared& shared) {
             shared.tile_sent[team].arrive();
             wait_stores_landed();
             fence_async_global();
+            fence_system();  // by the thread that issued the stores, as NVSHMEM does
         }
         __syncwarp();
         for (int route = lane(); route < tile.count; route += 32)
