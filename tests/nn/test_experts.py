@@ -7,8 +7,8 @@ import torch
 
 import distgemm as dg
 from distgemm.schedules import slabs
-from distgemm.schedules.checker import check
-from distgemm.schedules.program import Problem, Product
+from distgemm.schedules.checker import check, check_crossings
+from distgemm.schedules.program import Problem, Product, number_hosts
 from tests.exact import Numbers
 from tests.programs import experts
 
@@ -21,10 +21,13 @@ def without_reads(program):
 
 @pytest.mark.parametrize("sizes", [(9, 9), (7, 0, 2), (0, 0, 1), (5, 1, 0, 8, 3, 3, 0, 2)])
 @pytest.mark.parametrize("count", [1, 2, 4])
-def test_programs(sizes, count):
-    problem = Problem("scatter", sizes, 20, regathers=True)
+@pytest.mark.parametrize("ranks_on_a_host", [2, 3, 8])
+def test_programs(sizes, count, ranks_on_a_host):
+    hosts = number_hosts([rank // ranks_on_a_host for rank in range(len(sizes))])
+    problem = Problem("scatter", sizes, 20, regathers=True, hosts=hosts)
     programs = slabs.build(problem, count, problem.breadth)
     check([without_reads(program) for program in programs])
+    check_crossings(programs)
     for program in programs:
         for slab in slabs.cut(problem, count):
             foreign = {box for owner, box in enumerate(slab) if box.area and owner != program.rank}
