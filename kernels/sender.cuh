@@ -82,7 +82,11 @@ DG_INLINE void run_sender(const GemmArguments& arguments, Shared& shared) {
                 shared.boxes_sent[cursor.barrier(team)].arrive();
             }
         }
-        if (lane() == 0) wait_stores_landed(), fence_async_global();
+        if (lane() == 0) {
+            wait_stores_landed();
+            fence_async_global();
+            fence_system();  // by the thread that issued the stores, as NVSHMEM does
+        }
         __syncwarp();
 #pragma unroll 1
         for (int i = lane(); i < tile.count; i += 32) count_written(tables.control, destination(i), 1);

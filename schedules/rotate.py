@@ -17,7 +17,7 @@ from .program import Builder, Chunk, Chunking, Copy, Problem, Product, Program
 
 _K_GRAIN = 256
 _FEWEST_PUSHED = 1 << 16  # elements in a slab; a smaller one takes less time than its flag
-_MOST_PUSHED = 1 << 24  # elements in a shard; beyond, a copy engine's set-up no longer counts
+MOST_PUSHED = 1 << 24  # elements in a shard; beyond, a copy engine's set-up no longer counts
 
 
 def send_shards(
@@ -47,7 +47,7 @@ def send_shards(
     return shards
 
 
-def _multiply(builder: Builder, rank: int, shards: list[list[Chunk]]) -> None:
+def multiply(builder: Builder, rank: int, shards: list[list[Chunk]]) -> None:
     """One product over neighbouring shards."""
     reads = sorted((c for shard in shards for c in shard if c.box.area), key=lambda c: c.step)
     if reads:
@@ -59,7 +59,7 @@ def _multiply(builder: Builder, rank: int, shards: list[list[Chunk]]) -> None:
 
 def multiply_at_once(builder: Builder, shards: list[list[list[Chunk]]]) -> None:
     for rank in builder.ranks:
-        _multiply(builder, rank, shards[rank])
+        multiply(builder, rank, shards[rank])
 
 
 def build(problem: Problem, chunking: Chunking) -> tuple[Program, ...]:
@@ -73,7 +73,7 @@ def build(problem: Problem, chunking: Chunking) -> tuple[Program, ...]:
         # The rotation wraps round from the last shard to the first, which are no neighbours.
         starts = sorted({*apart, count - rank, count})
         for start, stop in itertools.pairwise(starts):
-            _multiply(builder, rank, shards[rank][start:stop])
+            multiply(builder, rank, shards[rank][start:stop])
     return builder.programs()
 
 
@@ -87,7 +87,7 @@ def chunkings(problem: Problem) -> Iterator[Chunking]:
         found += [Chunking(slabs, turns) for slabs in (2, 4) for turns in (first, last)]
         found += [Chunking(slabs, batch=hops) for slabs in (2, 4)]
         shard = max(problem.sizes) * problem.breadth
-        if shard <= _MOST_PUSHED:
+        if shard <= MOST_PUSHED:
             cuts = [
                 Chunking(joined=True),
                 Chunking(),

@@ -18,7 +18,7 @@ from ..spec.dtypes import name_of
 from ..spec.frame import Frame, Slots, misalignment
 from ..spec.scaled_rows import ScaledRows, Shard, copy_shard
 from . import vmm
-from .agreement import FAILURE_WORD, Agreement
+from .agreement import FAILURE_WORD, Agreement, RankError
 from .transport import DATA_OFFSET, Round, Transport
 
 _STAGED_BYTES_PER_BLOCK = round_kernels.THREADS * 16 * 4
@@ -91,8 +91,9 @@ class DeviceTransport(Transport):
             self._map(size - self.window.mapped)
         except DistGemmError as error:
             self._unmap_beyond(self.capacity)
-            self.agreement.raise_if_failed()
-            raise DistGemmError(
+            if not isinstance(error, RankError):  # the group has failed
+                raise
+            raise RankError(
                 f"this call needs {size:,} bytes of shared GPU memory on each rank ({error})"
             ) from None
         self.memory, self.capacity = self.window.tensor(), size

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..gemms.hopper import choice
 from ..gemms.hopper.config import KernelConfig
 from ..gemms.hopper.tilings import config_for
-from ..schedules import SCHEDULES, build_programs, inbox
+from ..schedules import SCHEDULES, build_programs, inbox, nccl
 from ..schedules.cost import Engine, predict_fused, predict_stepwise
 from ..schedules.program import Chunking, Product, Program
 from ..schedules.resizing import resize, template_for
@@ -56,13 +56,24 @@ def _templates(task: Task, plan: Plan) -> tuple[Program, ...]:
     return build_programs(problem, plan.schedule, plan.chunking)
 
 
+def _busiest(programs: tuple[Program, ...]) -> Program:
+    problem = programs[0].problem
+    if not problem.hosts:
+        return programs[problem.sizes.index(max(problem.sizes))]
+
+    def crossing(program: Program) -> int:
+        chunks = program.arrivals if problem.collective == "gather" else program.departures
+        return sum(chunk.box.area for chunk in chunks if problem.crosses(chunk))
+
+    return max(programs, key=crossing)
+
+
 def _programs(task: Task, schedule: str) -> dict[Chunking, Program]:
     """The busiest rank's, for each way to cut the problem."""
     problem = task.problem
-    busiest = problem.sizes.index(max(problem.sizes))
     most_slabs = max(_MOST_CHUNKS // problem.ranks, _SLABS_ALWAYS_TRIED[problem.collective])
     return {
-        chunking: build_programs(problem, schedule, chunking)[busiest]
+        chunking: _busiest(build_programs(problem, schedule, chunking))
         for chunking in SCHEDULES[problem.collective][schedule].chunkings(problem)
         if chunking.slabs <= most_slabs
     }
@@ -236,4 +247,23 @@ class LowLatency(Executor):
         low_latency.bind(binding, mode, matrices)
 
 
-EXECUTORS = {executor.name: executor for executor in (Stepwise(), Fused(), LowLatency())}
+class Nccl(Executor):
+    """A whole local GEMM, and one of NCCL's own collectives."""
+
+    name = nccl.NAME
+
+    def options(self, task: Task, setting: Setting, schedule: str, named: bool) -> Iterator[Option]:
+        seconds = nccl.predict(task.problem, setting.machine(task))
+        seconds += setting.product_seconds(task, task.problem.whole)
+        yield Option(seconds, schedule, Chunking(), None, self.name)
+
+    def workspace(self, task: Task, plan: Plan) -> int:
+        return nccl.slot_elements(task.problem) * task.problem.ranks * task.element_size
+
+    def bind(self, binding: Binding, matrices: "Matrices") -> "Round":
+        from . import collectives
+
+        return collectives.bind(binding, matrices)
+
+
+EXECUTORS = {executor.name: executor for executor in (Stepwise(), Fused(), LowLatency(), Nccl())}
