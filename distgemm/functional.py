@@ -7,13 +7,15 @@ import torch
 
 from .autograd import experts as _experts
 from .autograd import gradients as gradients  # registers them
-from .autograd import replicas
+from .autograd import expert_mlps, replicas
 from .autograd.dispatch import apply
 from .autograd.replicas import shard as shard
 from .autograd.replicas import sum_gradient as sum_gradient
 from .errors import MismatchError
-from .ops.experts import Inputs
+from .ops.expert_mlps import Experts
+from .ops.experts import check_inputs
 from .ops.local import OFFSETS_RULE
+from .ops.routing import nearest_experts
 from .ops.table import LOCAL
 from .runtime.group import Group, check_group
 from .spec.activations import ACTIVATIONS
@@ -266,26 +268,56 @@ def mixture_of_experts(
     x: torch.Tensor,
     indices: torch.Tensor,
     weights: torch.Tensor,
-    experts: Sequence[torch.Tensor],
+    experts: Experts | Sequence[torch.Tensor],
     group: Group,
     *,
     sizes: Sequence[int] | None = None,
     slabs: int | None = None,
+    whole: bool = False,
 ) -> torch.Tensor:
     """For each of this rank's tokens, a weighted sum of gated MLPs.
 
-    `experts` are this rank's slices of the gate, up and down weights.
+    `experts` are this rank's `whole` ones, or else its slices of all, for which the gate, up and
+    down weights will do.
     """
-    x, *experts = autocast([x, *experts])
-    inputs = Inputs(x, indices, weights, *experts)
-    if not torch.compiler.is_compiling():
+    if not isinstance(experts, Experts):
+        gate, up, down = experts
+        experts = Experts([gate, up], down, "swiglu", len(down))
+    x, experts = _checked_experts(x, indices, weights, experts, group)
+    if torch.compiler.is_compiling():
+        sizes = sizes or [x.shape[0]] * group.size
+    else:
         try:
-            inputs.check(group.device)
             sizes = check_sizes(sizes, group.size)
         except (TypeError, ValueError) as error:
             group.runtime.reject(error)
-        sizes = sizes or split_sizes(x, group, 0)
-    return _experts.run(inputs, group, sizes or [x.shape[0]] * group.size, slabs)
+        sizes = sizes if whole else sizes or split_sizes(x, group, 0)
+    return _experts.run((x, indices, weights), experts, group, sizes, slabs, whole=whole)
+
+
+def replicated_experts(
+    x: torch.Tensor, indices: torch.Tensor, weights: torch.Tensor, experts: Experts, group: Group
+) -> torch.Tensor:
+    """The same where every rank holds all tokens, so that only the results have to travel."""
+    x, experts = _checked_experts(x, indices, weights, experts, group)
+    indices, weights = nearest_experts(indices, weights, experts.total)
+    tokens = x.to(expert_mlps.sent_type(x.dtype, group))
+    tokens, weights = sum_gradient(tokens, group), sum_gradient(weights, group)
+    partial = expert_mlps.partial_results(tokens, indices, weights, experts, group)
+    return replicas.all_reduce(partial, group).to(x.dtype)
+
+
+def _checked_experts(
+    x: torch.Tensor, indices: torch.Tensor, weights: torch.Tensor, experts: Experts, group: Group
+) -> tuple[torch.Tensor, Experts]:
+    x, inward, down = autocast([x, experts.inward, experts.down])
+    experts = experts._replace(inward=inward, down=down)
+    if not torch.compiler.is_compiling():
+        try:
+            check_inputs(x, indices, weights, experts, group.device)
+        except (TypeError, ValueError) as error:
+            group.runtime.reject(error)
+    return x, experts
 
 
 def split_sizes(x: torch.Tensor, group: Group, dim: int) -> Sequence[int]:

@@ -122,6 +122,7 @@ struct GemmArguments {
     Matrix b_sides[kMaxPanels];  // each b's scales, or its sparse blocks
     const int* offsets;          // the end of each group, within `grouped_extent`
     int groups, grouped_extent;
+    int skips_padding;       // then the rows beyond the last offset are not written
     u64 a_policy, b_policy;  // L2 eviction
     int k_blocks;
     int a_batched, b_batched;  // the latter has a bit for each b
@@ -192,6 +193,21 @@ struct QuantizeArguments {
     float* scales;                                                 // contiguous along the rows
     u32 rows, vectors_per_row, segments_per_row, segment_vectors;  // a vector is 8 values
     float largest_value, smallest_scale;
+};
+
+struct RouteArguments {
+    Matrix tokens, routes;
+    const int* places;     // [tokens, choices]
+    const float* weights;  // likewise, or none
+    const u8* chosen;      // for each token, or none
+    int choices;
+};
+
+struct RouteGradientArguments {
+    Matrix grad, gate, up, joined;  // with a row for each route
+    const int* places;
+    const float* weights;
+    float* of_weights;
 };
 
 // Something that a traced GEMM did. `first` and `second` are a tile's row and column, or a wait's

@@ -97,7 +97,8 @@ struct TileWalk {
 
     DG_INLINE bool reach_in_groups(int index, Seat seat) {
         while (index >= next_group_index) {
-            if (++group >= arguments.groups + (kGrouping == kGroupsOfRows)) return false;
+            const bool pads = kGrouping == kGroupsOfRows && !arguments.skips_padding;
+            if (++group >= arguments.groups + pads) return false;
             start = end, end = arguments.grouped_extent;
             if (!is_padding()) end = min(max(arguments.offsets[group], start), end);
             next_group_index += tile_rows() * arguments.tile_columns;

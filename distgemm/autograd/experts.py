@@ -1,19 +1,22 @@
-"""The two passes of a mixture of experts as custom ops, and the way to them."""
+"""The way into a mixture of experts, and the two passes of its pipeline as custom ops."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..ops import experts
+from ..ops.expert_mlps import Experts
 from ..ops.experts import Inputs
-from ..ops.routing import Routes, padded
+from ..ops.routing import padded
 from ..runtime.group import Group, group_with_id
-from ..spec.spec import Spec
-from . import workarounds
+from ..runtime.task import Plan
+from ..schedules.program import Chunking
+from ..spec.dtypes import name_of
+from . import expert_mlps, workarounds
 from .custom_ops import define
-from .dispatch import apply, refuse_transforms
-from .replicas import reduce_scatter
+from .dispatch import refuse_transforms
 
 _ARGUMENTS = (
     "Tensor x, Tensor indices, Tensor weights, Tensor gate, Tensor up, Tensor down, "
@@ -68,17 +71,9 @@ def _differentiable_gradients(
 ) -> list[torch.Tensor | None]:
     """Repeats the forward pass out of operations that have derivatives of every order."""
     inputs = Inputs(*(tensor.view_as(tensor) for tensor in inputs))  # one may depend on another
-    group, (*tokens, gate, up, down) = group_with_id(handle), inputs
-    gather = Spec("all_gather", "x", sizes=tuple(sizes), sums_gradient=True)
-    x, indices, weights = (apply(gather, [tensor], group)[0] for tensor in tokens)
-    nearest = indices.clamp(0, len(gate) - 1)
-    routes = Routes(nearest, len(gate))
-    gated = Spec("grouped_gemm", "a,b[0],b[1],offs", activation=experts.ACTIVATION)
-    (hidden,) = apply(gated, [routes.spread(x), gate.mT, up.mT, routes.ends], None)
-    weights = routes.sort(weights.masked_fill(nearest != indices, torch.nan)[..., None])
-    operands = [(hidden * weights).to(x.dtype), down.mT, routes.ends]
-    partial = routes.unsort(apply(Spec("grouped_gemm", "a,b,offs"), operands, None)[0]).sum(1)
-    result = reduce_scatter(partial, group, 0, tuple(sizes))
+    x, indices, weights, gate, up, down = inputs
+    sliced = Experts([gate, up], down, experts.ACTIVATION, len(down))
+    result = expert_mlps.run(x, indices, weights, sliced, group_with_id(handle), sizes, whole=False)
     leaves = [tensor for tensor in inputs if tensor.requires_grad]
     found = iter(torch.autograd.grad(result, leaves, grad, create_graph=True))
     return [next(found) if tensor.requires_grad else None for tensor in inputs]
@@ -102,11 +97,59 @@ def _differentiate(ctx: Any, grads: list[torch.Tensor | None]) -> tuple[object, 
 _forward.register_autograd(_differentiate, setup_context=_keep)
 
 
-def run(inputs: Inputs, group: Group, sizes: Sequence[int], slabs: int | None) -> torch.Tensor:
-    if not torch.compiler.is_compiling():
-        refuse_transforms("MixtureOfExperts", inputs)
+def _in_slabs(inputs: Inputs, group: Group, sizes: Sequence[int], slabs: int | None) -> torch.Tensor:
     keeps = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     if not (keeps or torch.compiler.is_compiling()):
         return experts.forward(inputs, group, sizes, slabs, keeps)[0]
     result: torch.Tensor = _forward(*inputs, id(group), sizes, slabs, keeps)[0]
     return result
+
+
+def _agree(
+    tokens: Sequence[torch.Tensor], own: Experts, group: Group, sizes: Sequence[int] | None
+) -> tuple[Sequence[torch.Tensor], Sequence[int]]:
+    """Returns the tokens and every rank's number of them.
+
+    The backward pass has a round for each input that needs a gradient. So an input that needs one
+    on any rank gets one on all, even on a rank that has no tokens or only frozen experts.
+    """
+    (x, indices, weights), runtime = tokens, group.runtime
+    trains = any(tensor.requires_grad for tensor in own.tensors())
+    needs = [torch.is_grad_enabled() and n for n in (x.requires_grad, weights.requires_grad, trains)]
+    activation = own.activation if isinstance(own.activation, str) else None
+    shared = {"num_experts": own.total, "activation": activation, "has_bias": bool(own.inward_biases)}
+    with runtime.turn():
+        sizes, said = experts.agree("MixtureOfExperts", x, indices, group, sizes, needs, **shared)
+    backend = runtime.backend_for(name_of(own.down.dtype))
+    if group.size == 1:
+        name, why = runtime.transport.name, "no token travels"
+        runtime.last_plan = Plan("direct", backend, name, Chunking(), None, math.nan, why)
+    needs_x, needs_weights, trained = zip(*said, strict=True)
+    if any(needs_x) and not x.requires_grad:
+        x = x.detach().requires_grad_()
+    if (any(needs_weights) or len(set(trained)) > 1) and not weights.requires_grad:
+        weights = weights.detach().requires_grad_()
+    return (x, indices, weights), sizes
+
+
+def run(
+    tokens: Sequence[torch.Tensor],
+    own: Experts,
+    group: Group,
+    sizes: Sequence[int] | None,
+    slabs: int | None,
+    *,
+    whole: bool,
+) -> torch.Tensor:
+    """`tokens` are `x`, its indices and its weights. Only `whole` experts can do without `sizes`."""
+    if not torch.compiler.is_compiling():
+        refuse_transforms("MixtureOfExperts", [*tokens, *own.tensors()])
+    is_plain = own.activation == experts.ACTIVATION and not (own.inward_biases or own.scales)
+    if is_plain and not whole and group.size > 1:
+        assert sizes is not None
+        return _in_slabs(Inputs(*tokens, *own.inward, own.down), group, sizes, slabs)
+    if not torch.compiler.is_compiling():
+        tokens, sizes = _agree(tokens, own, group, sizes)
+    assert sizes is not None
+    x, indices, weights = tokens
+    return expert_mlps.run(x, indices, weights, own, group, sizes, whole=whole)

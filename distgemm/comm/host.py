@@ -104,6 +104,13 @@ class HostRound(Round):
         frame.copy(chunk_in(self.transport.memories[chunk.rank], chunk, self.dtype), source)
         frame.call(self._raise_flag, chunk.rank, chunk.flag)
 
+    def send_chosen(
+        self, frame: Frame, source: torch.Tensor, chosen: torch.Tensor, chunk: Chunk
+    ) -> None:
+        target = chunk_in(self.transport.memories[chunk.rank], chunk, self.dtype)
+        frame.call(lambda rows, mask: target.index_put_((mask,), rows[mask]), source, chosen)
+        frame.call(self._raise_flag, chunk.rank, chunk.flag)
+
     def _raise_flag(self, rank: int, flag: int) -> None:
         _fence()
         self.transport.flags[rank][flag] = self.transport.agreement.sequence

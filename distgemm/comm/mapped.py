@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cu
 
-from ..cuda import arguments
+from ..cuda import arguments, routes
 from ..cuda.driver import Device, check
 from ..cuda.launch import Launch
 from ..cuda.streams import Graph
@@ -173,6 +173,17 @@ class MappedRound(DeviceRound):
                 self.signal(batch, stream)
 
         frame.add(send)
+
+    def send_chosen(
+        self, frame: Frame, source: torch.Tensor, chosen: torch.Tensor, chunk: Chunk
+    ) -> None:
+        """A kernel on the round's own stream stores them, and ends before the flags rise."""
+        size, batch = self.dtype.itemsize, self._ended_batches.get(chunk.step)
+        target = self.transport.address_of(chunk, size), chunk.buffer.pitch * size
+        frame.call(routes.copy_chosen, source, chosen, *target)
+        if batch:
+            flags = [self.transport.flag_of(each) for each in batch]
+            frame.add(lambda _: raise_flags(flags, self.stream))
 
     def enqueue_copies(self, copies: Sequence[Chunk], stream: int) -> None:
         staged, size = self.program.staged, self.dtype.itemsize

@@ -110,6 +110,15 @@ class Round(ABC):
     def finish(self, frame: Frame, outputs: Sequence[torch.Tensor]) -> None:
         """Ends the round. If it failed, the outputs become NaN."""
 
+    def send_chosen(
+        self, frame: Frame, source: torch.Tensor, chosen: torch.Tensor, chunk: Chunk
+    ) -> None:
+        """As `send`, but only the rows that the mask has `chosen` need arrive.
+
+        All are sent where the host would have to know how many those are.
+        """
+        self.send(frame, source, chunk)
+
     def send_copies(self, frame: Frame) -> None:
         """Sends the staged shard where the program copies it."""
         for chunk in self.program.copies:

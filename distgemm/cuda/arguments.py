@@ -117,7 +117,7 @@ class GemmArguments(ctypes.Structure):
             ("a_scale", Matrix),
             ("b_sides", Matrix * MAX_PANELS),
             ("offsets", _Pointer),
-            *_all(c_int, "groups grouped_extent"),
+            *_all(c_int, "groups grouped_extent skips_padding"),
             *_all(c_uint64, "a_policy b_policy"),
             *_all(c_int, "k_blocks a_batched b_batched tiles tile_rows tile_columns"),
             ("panel_ends", c_int * MAX_PANELS),
@@ -181,6 +181,18 @@ class QuantizeArguments(ctypes.Structure):
         *_all(c_uint32, "rows vectors_per_row segments_per_row segment_vectors"),
         *_all(c_float, "largest_value smallest_scale"),
     ]
+
+
+class RouteArguments(ctypes.Structure):
+    _fields_ = [
+        *_all(Matrix, "tokens routes"),
+        *_all(_Pointer, "places weights chosen"),
+        ("choices", c_int),
+    ]
+
+
+class RouteGradientArguments(ctypes.Structure):
+    _fields_ = [*_all(Matrix, "grad gate up joined"), *_all(_Pointer, "places weights of_weights")]
 
 
 class Span(ctypes.Structure):

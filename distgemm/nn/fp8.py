@@ -31,8 +31,8 @@ class Fp8Weight(nn.Module):
         super().__init__()
         self.scaling = scaling
         values, scale = quantize(weight, scaling)
-        self.register_buffer("b", values.T, persistent=False)
-        self.register_buffer("b_scale", scale.T, persistent=False)
+        self.register_buffer("b", values.mT, persistent=False)
+        self.register_buffer("b_scale", scale.mT, persistent=False)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """Follows the model to another device, but not to another dtype."""
@@ -70,7 +70,7 @@ def quantized_operands(
 
 
 def quantize_weights(model: Model, scaling: str = "row") -> Model:
-    """Replaces the weights of the column and row layers in `model` by FP8 ones, in place.
+    """Replaces the weights of the parallel layers and experts in `model` by FP8 ones, in place.
 
     `scaling` is `"tensor"`, `"row"` or `"128x128"`. The layers then quantize their inputs, and have
     no backward pass and no `state_dict`. If this raises, the model is unchanged.
@@ -85,7 +85,8 @@ def quantize_weights(model: Model, scaling: str = "row") -> Model:
     layers = {
         name or type(layer).__name__: layer
         for name, layer in model.named_modules()
-        if "_layout" in vars(layer) and hasattr(layer, "in_features") and layer is not head
+        if "_layout" in vars(layer) and layer is not head
+        if hasattr(layer, "in_features") or hasattr(layer, "_matrices")
     }
     if not layers:
         raise ValueError(f"{type(model).__name__} has no parallel layers; call parallelize first")
@@ -97,8 +98,15 @@ def quantize_weights(model: Model, scaling: str = "row") -> Model:
     return model
 
 
+def _names(layer: nn.Module) -> Sequence[str]:
+    """Of its weights. Experts have several."""
+    return getattr(layer, "_matrices", ["weight"])
+
+
 def _weights(layer: Any) -> list[Any]:
-    return list(layer.weight) if isinstance(layer.out_features, list | tuple) else [layer.weight]
+    if isinstance(getattr(layer, "out_features", None), list | tuple):
+        return list(layer.weight)
+    return [getattr(layer, name) for name in _names(layer)]
 
 
 def _check(name: str, layer: nn.Module, scaling: str) -> None:
@@ -117,10 +125,13 @@ def _convert(layer: Any, scaling: str) -> None:
     parts = [local(weight) for weight in _weights(layer)]
     if rows := layer._layout.own_rows:
         parts = [part.narrow(0, *rows) for part in parts]
-    weights = [Fp8Weight(part, scaling) for part in parts]
-    del layer.weight
-    is_list = isinstance(layer.out_features, list | tuple)
-    layer.weight = nn.ModuleList(weights) if is_list else weights[0]
+    is_transposed = getattr(layer, "is_transposed", False)
+    weights: list[Any] = [Fp8Weight(part.mT if is_transposed else part, scaling) for part in parts]
+    if isinstance(getattr(layer, "out_features", None), list | tuple):
+        weights = [nn.ModuleList(weights)]
+    for name, weight in zip(_names(layer), weights, strict=True):
+        delattr(layer, name)
+        setattr(layer, name, weight)
     layer.requires_grad_(False)  # or the bias would make the next layer's input require grad
     layer.register_state_dict_pre_hook(_refuse_saving)
     layer.register_load_state_dict_pre_hook(_refuse_loading)
@@ -140,6 +151,7 @@ def _refuse_loading(
     *_: object,
 ) -> None:
     """The model's other parameters can still be loaded, with `strict=False`."""
-    if any(key.startswith(f"{prefix}weight") for key in state):
+    keys = tuple(prefix + name for name in _names(layer))
+    if any(key.startswith(keys) and not key.endswith("_bias") for key in state):
         raise RuntimeError(f"{prefix[:-1] or type(layer).__name__} {_NO_CHECKPOINTS}")
-    missing.append(f"{prefix}weight")
+    missing += keys

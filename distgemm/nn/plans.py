@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from ..errors import MismatchError
 from ..runtime.group import Group, check_group
-from . import blocks, huggingface, sequence
+from . import blocks, expert_modules, huggingface, sequence
 from .forward import Layout, embedding, install, layout_of, linear
 from .fp8 import Model
 from .heads import with_too_few_heads
@@ -52,7 +52,7 @@ _SHARDING = {
     "embedding_rowwise": _Style(False, whole_features=True),
 }
 _SUMMED = "replicated_with_grad_allreduce"
-_STYLES = (*_SHARDING, *blocks.STYLES, _SUMMED, "local_params", "replicate")
+_STYLES = (*_SHARDING, *blocks.STYLES, expert_modules.STYLE, _SUMMED, "local_params", "replicate")
 
 
 class _Step(NamedTuple):
@@ -89,6 +89,8 @@ def parallelize(
         if plan is None:
             plan = {} if was_sharded else huggingface.stock_plan(model)
         styles = _match(model, plan, is_stock)
+        if is_stock and not was_sharded:
+            styles = dict.fromkeys(expert_modules.found_in(model, styles), "experts") | styles
         steps = _without_conflicts(model, dict(_steps(model, styles, is_stock, group, mesh)))
         groups = _share_heads(model, steps, group)
         _check_outcome(model, steps, was_sharded)
@@ -159,6 +161,10 @@ def _steps(
 ) -> Iterator[tuple[str, _Step]]:
     modules = dict(model.named_modules(remove_duplicate=False))
     for name, word in styles.items():
+        if word == expert_modules.STYLE and not (name in modules and layout_of(modules[name])):
+            placements = expert_modules.placements(name, modules.get(name))
+            layout = Layout(group, mesh, is_column=False, whole_features=True, name=name)
+            yield name, _Step(modules[name], placements, layout)
         if (style := _SHARDING.get(word)) is None:
             continue
         if name not in modules:
@@ -297,6 +303,8 @@ def _apply(step: _Step, group: Group, mesh: DeviceMesh) -> None:
     module, placements, layout = step
     if layout is None:
         compute_locally(module, group)
+    elif expert_modules.obstacle(module) is None:
+        expert_modules.take_over(module, layout)
     else:
         install(module, layout, embedding if isinstance(module, nn.Embedding) else linear)
     for key, placement in placements.items():

@@ -1,15 +1,13 @@
-"""A mixture of experts, forward and backward. Each pass is one round, in slabs of tokens."""
+"""The checks of a mixture of experts, and the pipeline for sliced ones: a round for each pass."""
 
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from ..errors import MismatchError
-from ..gemms import gating
 from ..gemms.hopper.config import default_sent_type
 from ..runtime.group import Group
 from ..runtime.pipeline import Pipeline
@@ -20,6 +18,7 @@ from ..schedules.program import Chunking, Problem
 from ..spec import signature
 from ..spec.dtypes import DTYPES, is_supported, name_of
 from ..spec.spec import describe
+from .expert_mlps import Experts
 from .local import GroupedGemm
 from .routing import Routes, Tokens, pack, packed_width, padded
 
@@ -41,35 +40,76 @@ class Inputs(NamedTuple):
     down: torch.Tensor  # [experts, hidden, features]
 
     def check(self, device: torch.device) -> None:
-        names = "x", "expert_indices", "expert_weights", "gate_proj", "up_proj", "down_proj"
-        for name, tensor in zip(names, self, strict=True):
-            if not isinstance(tensor, torch.Tensor):
-                raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-            if tensor.layout is not torch.strided:
-                raise TypeError(f"{name} must be dense, but has layout {tensor.layout}")
-            if tensor.device != device:
-                raise ValueError(f"{name} is on {tensor.device}, but the call runs on {device}")
-        x, indices, weights, *experts = self
-        if not is_supported(x.dtype) or any(weight.dtype != x.dtype for weight in experts):
-            raise TypeError(
-                f"x has dtype {x.dtype} and the experts {self.gate.dtype}; "
-                f"all need the same one of {', '.join(DTYPES)}"
-            )
-        if indices.dtype not in (torch.int32, torch.int64) or not weights.is_floating_point():
-            raise TypeError(
-                "expert_indices must be int32 or int64 and expert_weights floating point, "
-                f"not {indices.dtype} and {weights.dtype}"
-            )
-        if x.shape[1:] != self.gate.shape[2:]:
-            raise ValueError(
-                f"x has shape {tuple(x.shape)}, but must be [tokens, {self.gate.shape[2]}]"
-            )
-        fits = indices.dim() == 2 and len(indices) == len(x) and indices.shape[1] > 0
-        if not fits or weights.shape != indices.shape:
-            raise ValueError(
-                f"expert_indices and expert_weights must both be [{len(x)}, top_k], "
-                f"not {tuple(indices.shape)} and {tuple(weights.shape)}"
-            )
+        check_inputs(*self[:3], Experts(self[3:5], self.down, ACTIVATION, len(self.down)), device)
+
+
+def check_inputs(
+    x: torch.Tensor,
+    indices: torch.Tensor,
+    weights: torch.Tensor,
+    experts: Experts,
+    device: torch.device,
+) -> None:
+    matrices = [*experts.inward, experts.down]
+    named = [("x", x), ("expert_indices", indices), ("expert_weights", weights)]
+    for name, tensor in named + [("an expert's weight", matrix) for matrix in matrices]:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+        if tensor.layout is not torch.strided:
+            raise TypeError(f"{name} must be dense, but has layout {tensor.layout}")
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device}, but the call runs on {device}")
+    differs = not experts.scales and any(matrix.dtype != x.dtype for matrix in matrices)
+    if differs or not is_supported(x.dtype):
+        raise TypeError(
+            f"x has dtype {x.dtype} and the experts {experts.down.dtype}; "
+            f"all need the same one of {', '.join(DTYPES)}"
+        )
+    if indices.dtype not in (torch.int32, torch.int64) or not weights.is_floating_point():
+        raise TypeError(
+            "expert_indices must be int32 or int64 and expert_weights floating point, "
+            f"not {indices.dtype} and {weights.dtype}"
+        )
+    if x.shape[1:] != (hidden := experts.down.shape[1],):
+        raise ValueError(f"x has shape {tuple(x.shape)}, but must be [tokens, {hidden}]")
+    fits = indices.dim() == 2 and len(indices) == len(x) and indices.shape[1] > 0
+    if not fits or weights.shape != indices.shape:
+        raise ValueError(
+            f"expert_indices and expert_weights must both be [{len(x)}, top_k], "
+            f"not {tuple(indices.shape)} and {tuple(weights.shape)}"
+        )
+    if experts.scales and torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):
+        raise ValueError(
+            "experts with FP8 weights have no backward pass, but their input requires grad; "
+            "run them under torch.no_grad() or torch.inference_mode()"
+        )
+
+
+def agree(
+    name: str,
+    x: torch.Tensor,
+    indices: torch.Tensor,
+    group: Group,
+    sizes: Sequence[int] | None,
+    own: Any = None,
+    **shared: Any,
+) -> tuple[list[int], list[Any]]:
+    """Returns every rank's number of tokens, and its `own`. This rank must have its turn."""
+    runtime = group.runtime
+    fields = signature.Shared(
+        dtype=name_of(x.dtype),
+        hidden_size=x.shape[1],
+        top_k=indices.shape[1],
+        sizes=None if sizes is None else list(sizes),
+        capturing=runtime.transport.is_capturing(),
+        **shared,
+    )
+    message = signature.encode(name, fields, (len(x), own))
+    _, said = signature.compare(runtime.agreement.exchange(message, "MixtureOfExperts"))
+    held = [count for count, _ in said]
+    if sizes is not None and held != fields.sizes:
+        raise MismatchError(f"{name}: the ranks hold {held} tokens, not sizes={fields.sizes}")
+    return held, [each for _, each in said]
 
 
 def slabs_for(routes: int, experts: int) -> int:
@@ -93,7 +133,7 @@ class _Pass:
         # The type of the partial sums. Tokens share their round, and travel as its words.
         dtype = name_of(inputs.x.dtype)
         self.sent = DTYPES[default_sent_type(dtype, dtype) if group.size > 1 else dtype]
-        self._agree(name, count)
+        agree(name, *inputs[:2], group, sizes, num_experts=self._experts, slabs=count)
 
         self._backend = backend = runtime.backend_for(name_of(inputs.x.dtype))
         self._count = count or slabs_for(sum(sizes) * self._top_k, self._experts)
@@ -102,22 +142,6 @@ class _Pass:
         runtime.last_plan = Plan(
             "direct", backend, runtime.transport.name, Chunking(self._count), None, math.nan, why
         )
-
-    def _agree(self, name: str, count: int | None) -> None:
-        x = self._inputs.x
-        shared = signature.Shared(
-            dtype=name_of(x.dtype),
-            hidden_size=self._hidden,
-            num_experts=self._experts,
-            top_k=self._top_k,
-            sizes=list(self._sizes),
-            slabs=count,
-            capturing=self.runtime.transport.is_capturing(),
-        )
-        message = signature.encode(name, shared, len(x))
-        _, held = signature.compare(self.runtime.agreement.exchange(message, "MixtureOfExperts"))
-        if held != shared.sizes:
-            raise MismatchError(f"{name}: the ranks hold {held} tokens, not sizes={shared.sizes}")
 
     @contextlib.contextmanager
     def pipeline(self, vectors: int, result_width: int) -> Iterator[Pipeline]:
@@ -175,9 +199,8 @@ def forward(
         tokens, routes = call.unpack(rows)
         own = [whole[place].flatten(0, 1) for whole in kept]
         hidden = call.multiply(routes.spread(tokens.vector(0)), [gate.mT, up.mT], routes, own)
-        hidden.mul_(routes.sort(tokens.weights[..., None]))  # here a rank has the fewest features
         partial = call.multiply(hidden, [down.mT], routes, dtype=call.sent)
-        return routes.unsort(partial).sum(1, dtype=call.sent)
+        return routes.collect(partial, tokens.weights)
 
     with group.runtime.turn():
         call = _Pass("MixtureOfExperts", inputs, group, sizes, count)
@@ -205,20 +228,19 @@ def backward(
 
     def differentiate(rows: torch.Tensor, place: slice) -> torch.Tensor:
         tokens, routes = call.unpack(rows)
-        of_gate, of_up = (whole[place].flatten(0, 1) for whole in kept)
-        hidden, weights = F.silu(of_gate).mul_(of_up), routes.sort(tokens.weights[..., None])
+        own = [whole[place].flatten(0, 1) for whole in kept]
         grad_hidden = call.multiply(routes.spread(tokens.vector(0)), [down], routes)
-        grad_weights = (grad_hidden.float() * hidden).sum(1, keepdim=True)
-        grad_weights.masked_fill_(weights.isnan(), torch.nan)  # an index was out of range
-        grad_joined = gating.backward(ACTIVATION, grad_hidden.mul_(weights), of_gate, of_up)
+        hidden, grad_joined, grad_weights = routes.through_gate(
+            ACTIVATION, grad_hidden, own, tokens.weights
+        )
         if trains_experts:
-            routes.unsort(grad_joined, out=all_grad_joined[place])
-            routes.unsort(hidden.mul_(weights), out=all_hidden[place])
+            routes.unsort(grad_joined, all_grad_joined[place])
+            routes.unsort(hidden, all_hidden[place])
         partial = rows.new_empty((len(rows), padded(sum(widths))))
         of_x, of_weights = torch.split(partial[:, : sum(widths)], widths, 1)
-        of_routes = call.multiply(grad_joined, [joined], routes, dtype=call.sent)
-        torch.sum(routes.unsort(of_routes), 1, out=of_x)
-        of_weights.copy_(routes.unsort(grad_weights)[..., 0])
+        of_x.copy_(routes.collect(call.multiply(grad_joined, [joined], routes, dtype=call.sent)))
+        # Such a weight's index was out of range.
+        of_weights.copy_(grad_weights.masked_fill_(tokens.weights.isnan(), torch.nan))
         return partial
 
     with contextlib.ExitStack() as stack:

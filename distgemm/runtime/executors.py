@@ -204,7 +204,7 @@ class LowLatency(Executor):
         if problem.axis or not 1 < problem.ranks <= inbox.MOST_RANKS:
             return
         # Its marker is a NaN, which only floating-point numbers can do without.
-        if mode == "gather" and (task.variant.scaled or not task.extents):
+        if mode == "gather" and (task.variant.scaled or (task.keeps_nans and not task.extents)):
             return
         if inbox.layout_of(problem, mode, size).used_bytes <= inbox.HALF_BYTES:
             seconds = inbox.predict(problem, mode, size, setting.link, setting.sms)

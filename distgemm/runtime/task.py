@@ -25,6 +25,7 @@ class Task(NamedTuple):
     variant: Variant
     gathers_b: bool = False
     uneven: bool = False  # if `problem` has been rounded: whether the real blocks differ
+    keeps_nans: bool = True  # whether a plain gather must keep the bits of each NaN
 
     @property
     def sent_type(self) -> str:

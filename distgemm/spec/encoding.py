@@ -18,7 +18,8 @@ class Encoding(NamedTuple):
 
     Scales are expanded to `[M, 1]` and `[1, N]`, or if `blocked`, to `[M, K / 128]` and
     `[K / 128, N / 128]`. A `compressed` b holds only its shape. `offsets` end the groups: of rows
-    if `b` is a batch, and otherwise of K.
+    if `b` is a batch, and otherwise of K. With `likely_rows`, the groups have about so many rows in
+    all, and the rows beyond them need not be written.
     """
 
     a_scale: torch.Tensor | None = None
@@ -26,6 +27,7 @@ class Encoding(NamedTuple):
     blocked: bool = False
     compressed: tuple[torch.Tensor, ...] = ()
     offsets: torch.Tensor | None = None
+    likely_rows: int = 0
 
     @property
     def column_grain(self) -> int:

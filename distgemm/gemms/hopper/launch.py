@@ -102,6 +102,7 @@ def describe_gemm(config: KernelConfig, matrices: Matrices) -> Launch:
     fields.b_batched = sum((windowed or _batches(b) > 1) << i for i, b in enumerate(bs))
     if encoding.offsets is not None:
         fields.groups, fields.grouped_extent = len(encoding.offsets), a.shape[windowed]
+        fields.skips_padding = encoding.likely_rows > 0
         launch.point(fields, "offsets", encoding.offsets)
     if encoding.a_scale is not None:
         launch.place(fields.a_scale, encoding.a_scale)

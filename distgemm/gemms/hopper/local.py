@@ -24,7 +24,8 @@ def shape_of(matrices: Matrices) -> Shape:
     if (offsets := epilogue.encoding.offsets) is None:
         return shape
     if bs[0].dim() == 3:  # an average group stands for all
-        return shape._replace(rows=-(-shape.rows // len(offsets)), batches=len(offsets))
+        rows = epilogue.encoding.likely_rows or shape.rows
+        return shape._replace(rows=-(-rows // len(offsets)), batches=len(offsets))
     return shape._replace(depth=-(-shape.depth // len(offsets)))
 
 

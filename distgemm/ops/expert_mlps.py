@@ -1,0 +1,190 @@
+"""What one rank's experts make of the tokens that it has, forward and backward. Nothing travels."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..gemms.quantization import quantize
+from ..runtime.group import Group
+from ..runtime.runtime import run_locally
+from ..spec.dtypes import name_of
+from ..spec.epilogue import activate
+from ..spec.spec import Spec, describe
+from .local import GroupedGemm
+from .routing import Routes
+
+Tensors = Sequence[torch.Tensor]
+
+
+class Experts(NamedTuple):
+    """This rank's experts, which are those from `first` on of `total`.
+
+    `activation` is the name of a gated one, or a function of each row of the inward products.
+    """
+
+    inward: Tensors  # [experts, features, hidden]: gate and up, or one that holds both
+    down: torch.Tensor  # [experts, hidden, features]
+    activation: str | Callable[..., torch.Tensor]
+    total: int
+    first: int = 0
+    inward_biases: Tensors = ()
+    down_bias: torch.Tensor | None = None
+    scales: Tensors = ()  # of FP8 weights: a `b_scale` for each inward one, and for `down`
+    input_scaling: str = ""
+
+    def tensors(self) -> list[torch.Tensor]:
+        down_bias = [] if self.down_bias is None else [self.down_bias]
+        return [self.down, *self.inward, *self.inward_biases, *down_bias]
+
+    def panels(self, tensors: Tensors) -> Tensors:
+        """The inward weights or biases, as the activation takes their products."""
+        is_joined = isinstance(self.activation, str) and len(tensors) == 1
+        return tensors[0].tensor_split(2, 1) if is_joined else tensors
+
+    def activate(self, products: Tensors) -> torch.Tensor:
+        if isinstance(self.activation, str):
+            return activate(self.activation, products[0]) * products[1]
+        return self.activation(*products).to(products[0].dtype)
+
+
+class _WithoutPadding(GroupedGemm):
+    """Leaves the rows of other ranks' routes unwritten. `sizes` is how many others are likely."""
+
+    def check(self) -> None:
+        super().check()
+        assert self.spec.sizes is not None
+        self.encoding = self.encoding._replace(likely_rows=self.spec.sizes[0])
+
+
+class Mlps:
+    """The experts, and the routes to them. `indices` count all ranks' experts.
+
+    Tokens and results have one type, which may be wider than the one that is multiplied. `record`
+    applies a grouped GEMM where autograd or a compiler must see it.
+    """
+
+    def __init__(
+        self,
+        experts: Experts,
+        routes: Routes,
+        group: Group,
+        record: Callable[[Spec, Tensors, None], Tensors] | None = None,
+    ) -> None:
+        self._experts, self._routes, self._group, self._record = experts, routes, group, record
+
+    def _multiply(
+        self, a: torch.Tensor, bs: Tensors, keeps: bool = False, **keywords: Any
+    ) -> Tensors:
+        options: dict[str, Any] = {"return_preactivations": keeps}
+        b, offs = bs if len(bs) > 1 else bs[0], [("offs", self._routes.ends)]
+        if "b_scale" in keywords and len(bs) == 1:
+            (keywords["b_scale"],) = keywords["b_scale"]
+        if self._record is not None:
+            return self._record(*describe("grouped_gemm", a, b, keywords, options, offs), None)
+        share = self._routes.places.numel() * len(self._experts.down) // self._experts.total
+        options["sizes"] = (max(1, share),)
+        spec, tensors = describe("grouped_gemm", a, b, keywords, options, offs)
+        runtime = self._group.runtime
+        backend = runtime.backend_for(name_of(a.dtype))
+        return run_locally(_WithoutPadding, spec, tensors, backend, runtime.transport.sms)
+
+    def _one_hot(self, dtype: torch.dtype) -> torch.Tensor:
+        """A product with it picks each route's bias, and its gradient needs no atomics."""
+        own = self._routes.experts
+        every = torch.arange(len(self._experts.down), dtype=own.dtype, device=own.device)
+        return (own[:, None] == every).to(dtype)
+
+    def _spread(self, x: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any]]:
+        """A row for each route, and the keywords of their inward product."""
+        experts, routes = self._experts, self._routes
+        if not experts.scales:
+            return routes.spread(x.to(experts.down.dtype)), {}
+        values, scales = quantize(x, experts.input_scaling)
+        keywords = {"a_scale": routes.spread_scales(scales), "b_scale": experts.scales[:-1]}
+        rows = routes.spread(values.view(torch.uint8)).view(values.dtype)
+        return rows, keywords | {"out_dtype": x.dtype}
+
+    def _products(self, rows: torch.Tensor, **keywords: Any) -> Tensors:
+        experts = self._experts
+        products = self._multiply(rows, [w.mT for w in experts.panels(experts.inward)], **keywords)
+        if not experts.inward_biases:
+            return products
+        one_hot = self._one_hot(products[0].dtype)
+        pairs = zip(products, experts.panels(experts.inward_biases), strict=True)
+        return [torch.addmm(product, one_hot, bias.to(product.dtype)) for product, bias in pairs]
+
+    def forward(
+        self, x: torch.Tensor, weights: torch.Tensor, keeps: bool = False
+    ) -> tuple[torch.Tensor, Tensors]:
+        """The result, and with `keeps` the inward products."""
+        experts = self._experts
+        rows, keywords = self._spread(x)
+        if isinstance(experts.activation, str) and not experts.inward_biases:
+            bs = [weight.mT for weight in experts.panels(experts.inward)]
+            keywords["activation"] = experts.activation
+            features, *products = self._multiply(rows, bs, keeps, **keywords)
+        else:
+            products = [*self._products(rows, **keywords)]
+            features = experts.activate(products)
+        del rows
+        keywords = {"out_dtype": x.dtype}
+        if experts.scales:
+            features, keywords["a_scale"] = quantize(features, experts.input_scaling)
+            keywords["b_scale"] = experts.scales[-1:]
+        (results,) = self._multiply(features, [experts.down.mT], **keywords)
+        return self._routes.collect(results, weights), products if keeps else ()
+
+    def _gradient_of(self, weight: torch.Tensor, grad: torch.Tensor, rows: torch.Tensor) -> Any:
+        """Laid out like the weight, or autograd would copy it."""
+        if weight.stride(1) == 1:
+            return self._multiply(rows.T, [grad])[0].mT
+        return self._multiply(grad.T, [rows])[0]
+
+    def _through_activation(
+        self, grad: torch.Tensor, products: Tensors, weights: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """As `Routes.through_gate`, for any activation."""
+        if isinstance(activation := self._experts.activation, str):
+            return self._routes.through_gate(activation, grad, products, weights)
+        with torch.enable_grad():
+            leaves = [product.detach().requires_grad_() for product in products]
+            features = self._experts.activate(leaves)
+        weighted = features.detach().clone()
+        of_weights = self._routes.weigh(grad, weighted, weights)
+        first, *others = torch.autograd.grad(features, leaves, grad)
+        return weighted, torch.cat([first, *others], 1) if others else first, of_weights
+
+    def backward(
+        self,
+        x: torch.Tensor,
+        weights: torch.Tensor,
+        kept: Tensors,
+        grad: torch.Tensor,
+        *,
+        needs_x: bool,
+        trains: bool,
+    ) -> list[torch.Tensor | None]:
+        """The gradients of `x` and `weights`, and of down, the inward weights and their biases."""
+        experts, routes = self._experts, self._routes
+        inward, biases = experts.inward, experts.inward_biases
+        rows = self._spread(x)[0] if trains or not kept else x
+        grads = self._spread(grad)[0]
+        (of_features,) = self._multiply(grads, [experts.down])
+        features, joined, of_weights = self._through_activation(
+            of_features, kept or self._products(rows), weights
+        )
+        of_x, of_experts = None, [None] * (1 + len(inward) + len(biases))
+        if trains:
+            of_experts = [self._gradient_of(experts.down, grads, features)]
+            parts = joined.tensor_split(len(inward), 1)
+            of_experts += [self._gradient_of(w, p, rows) for w, p in zip(inward, parts, strict=True)]
+        del rows, grads
+        if trains and biases:
+            is_own = (routes.experts < len(experts.down))[:, None]
+            sums = self._one_hot(joined.dtype).T @ joined.where(is_own, 0)
+            of_experts += sums.tensor_split(len(biases), 1)  # type: ignore[arg-type]
+        if needs_x:
+            both = torch.cat([*inward], 1) if len(inward) > 1 else inward[0]
+            of_x = routes.collect(self._multiply(joined, [both], out_dtype=x.dtype)[0])
+        return [of_x, of_weights, *of_experts]
