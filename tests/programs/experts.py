@@ -14,13 +14,18 @@ from tests.programs.operations import main
 
 HIDDEN, FEATURES, EXPERTS, TOP_K = 40, 192, 5, 2
 NAMES = ("gate_proj", "up_proj", "down_proj")
+SLABS = {"slabs": 3}
+GATES = {"swiglu": F.silu, "geglu": F.gelu, "geglu_tanh": lambda x: F.gelu(x, approximate="tanh")}
 
 
-def unsharded(x, indices, weights, gate, up, down):
+def unsharded(x, indices, weights, gate, up, down, *biases, activation="swiglu"):
     result = torch.zeros_like(x)
     for expert in range(len(gate)):
+        of_gate, of_up, of_down = [bias[expert] for bias in biases] or [None] * 3
+        features = GATES[activation](F.linear(x, gate[expert], of_gate))
+        features = features * F.linear(x, up[expert], of_up)
         share = (weights * (indices == expert)).sum(1, keepdim=True)
-        result = result + share * (F.silu(x @ gate[expert].T) * (x @ up[expert].T) @ down[expert].T)
+        result = result + share * F.linear(features, down[expert], of_down)
     return result
 
 
@@ -35,12 +40,28 @@ class Case:
     """Whole tensors, the same on every rank, with this rank's layer and its inputs."""
 
     def __init__(
-        self, group, numbers, sizes, *, dtype=torch.bfloat16, features=FEATURES, **options
+        self,
+        group,
+        numbers,
+        sizes,
+        *,
+        dtype=torch.bfloat16,
+        features=FEATURES,
+        hidden=HIDDEN,
+        count=EXPERTS,
+        top_k=TOP_K,
+        bias=False,
+        **options,
     ):
         self.group, self.numbers, self.sizes, self.dtype = group, numbers, sizes, dtype
-        gate, up = (numbers(EXPERTS, features, HIDDEN, dtype=dtype) / 4 for _ in range(2))
-        self.experts = gate, up, numbers(EXPERTS, HIDDEN, features, dtype=dtype)
-        self.layer = dg.nn.MixtureOfExperts.from_weights(*self.experts, group=group, **options)
+        self.top_k = top_k
+        gate, up = (numbers(count, features, hidden, dtype=dtype) / 4 for _ in range(2))
+        self.experts = [gate, up, numbers(count, hidden, features, dtype=dtype)]
+        biases = [numbers(*w.shape[:2], dtype=dtype) for w in self.experts] if bias else None
+        self.layer = dg.nn.MixtureOfExperts.from_weights(
+            *self.experts, group=group, biases=biases, **options
+        )
+        self.experts += biases or []
         self.layer.requires_grad_()
         self.draw_tokens()
         self.x, self.indices, self.weights, self.seed = (self.own(t).clone() for t in self.tokens)
@@ -51,9 +72,10 @@ class Case:
         """One expert gets no token, and some tokens go to an expert twice."""
         count, numbers = sum(self.sizes), self.numbers
         like = {"generator": numbers.generator, "device": numbers.device}
-        indices = torch.randint(EXPERTS, (count, TOP_K), **like)
-        x, seed = (numbers(count, HIDDEN, dtype=self.dtype) for _ in range(2))
-        self.tokens = x, indices.where(indices != 1, 3), torch.rand(count, TOP_K, **like), seed
+        indices = torch.randint(self.layer.num_experts, (count, self.top_k), **like)
+        indices = indices.where(indices != 1, min(3, self.layer.num_experts - 1))
+        x, seed = (numbers(count, self.layer.hidden_size, dtype=self.dtype) for _ in range(2))
+        self.tokens = x, indices, torch.rand(count, self.top_k, **like), seed
 
     def own(self, whole):
         return part(whole, self.sizes, self.group.rank, 0)
@@ -74,11 +96,12 @@ class Case:
     def check(self, result):
         x, indices, weights, seed = self.tokens
         leaves = [t.detach().float().requires_grad_() for t in (x, weights, *self.experts)]
-        expected = unsharded(leaves[0], indices, *leaves[1:])
+        expected = unsharded(leaves[0], indices, *leaves[1:], activation=self.layer.activation)
         assert_near(result, self.own(expected))
         of_x, of_weights, *of_experts = torch.autograd.grad(expected, leaves, seed.float())
         wanted = [self.own(of_x), self.own(of_weights)]
-        wanted += map(self.group.shard, of_experts, (1, 1, 2))
+        dims = (1, 1, 2, 1, 1, 1) if self.layer.shard == "features" else (0,) * 6
+        wanted += map(self.group.shard, of_experts, dims)
         needed = [True, True, *(weight.requires_grad for weight in self.layer.parameters())]
         for grad, right, is_needed in zip(self.gradients(), wanted, needed, strict=True):
             if is_needed:
@@ -118,12 +141,12 @@ def experts_of_unaligned_features(group, numbers):
     case.check(case.step())
 
 
-def experts_ways_to_run(group, numbers):
-    case = Case(group, numbers, [20] * group.size, slabs=2)
+def experts_ways_to_run(group, numbers, options=SLABS):
+    case = Case(group, numbers, [20] * group.size, **options)
     result = case.step()
     with torch.inference_mode():
         assert_near(case.layer(case.x, case.indices.int(), case.weights), result.float())
-    case = Case(group, numbers, [20] * group.size, slabs=2, dtype=torch.float32)
+    case = Case(group, numbers, [20] * group.size, dtype=torch.float32, **options)
 
     def autocast(*arguments):
         with torch.autocast(group.device.type, torch.bfloat16):
@@ -134,14 +157,14 @@ def experts_ways_to_run(group, numbers):
     case.check(result)
 
 
-def experts_compiled(group, numbers):
-    case = Case(group, numbers, [20] * group.size, slabs=2)
+def experts_compiled(group, numbers, options=SLABS):
+    case = Case(group, numbers, [20] * group.size, **options)
     compiled = torch.compile(case.layer, fullgraph=True, backend="aot_eager")
     case.check(case.step(lambda *arguments: compiled(*arguments[:3])))
 
 
-def experts_out_of_range(group, numbers):
-    case = Case(group, numbers, [6] * group.size, slabs=2)
+def experts_out_of_range(group, numbers, options=SLABS):
+    case = Case(group, numbers, [6] * group.size, **options)
     right = case.step()
     for token, index in enumerate((-1, EXPERTS, 1 << 32)):
         case.indices[2 * token, token % TOP_K] = index
@@ -205,9 +228,9 @@ def experts_as_a_module(group, numbers):
     assert float(norm) == pytest.approx((3 * EXPERTS * FEATURES * HIDDEN) ** 0.5)
 
 
-def experts_captured(group, numbers):
+def experts_captured(group, numbers, options=SLABS):
     """Where a graph cannot be captured, this repeats the step itself on new routing."""
-    case = Case(group, numbers, lopsided(83, group.size), slabs=3)
+    case = Case(group, numbers, lopsided(83, group.size), **options)
     results = [case.step()]
 
     def replay():
