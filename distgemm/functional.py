@@ -5,9 +5,9 @@ from typing import Any, Unpack
 
 import torch
 
+from .autograd import expert_mlps, replicas
 from .autograd import experts as _experts
 from .autograd import gradients as gradients  # registers them
-from .autograd import expert_mlps, replicas
 from .autograd.dispatch import apply
 from .autograd.replicas import shard as shard
 from .autograd.replicas import sum_gradient as sum_gradient

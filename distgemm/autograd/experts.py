@@ -97,7 +97,9 @@ def _differentiate(ctx: Any, grads: list[torch.Tensor | None]) -> tuple[object, 
 _forward.register_autograd(_differentiate, setup_context=_keep)
 
 
-def _in_slabs(inputs: Inputs, group: Group, sizes: Sequence[int], slabs: int | None) -> torch.Tensor:
+def _in_slabs(
+    inputs: Inputs, group: Group, sizes: Sequence[int], slabs: int | None
+) -> torch.Tensor:
     keeps = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     if not (keeps or torch.compiler.is_compiling()):
         return experts.forward(inputs, group, sizes, slabs, keeps)[0]
@@ -115,9 +117,15 @@ def _agree(
     """
     (x, indices, weights), runtime = tokens, group.runtime
     trains = any(tensor.requires_grad for tensor in own.tensors())
-    needs = [torch.is_grad_enabled() and n for n in (x.requires_grad, weights.requires_grad, trains)]
+    needs = [
+        torch.is_grad_enabled() and n for n in (x.requires_grad, weights.requires_grad, trains)
+    ]
     activation = own.activation if isinstance(own.activation, str) else None
-    shared = {"num_experts": own.total, "activation": activation, "has_bias": bool(own.inward_biases)}
+    shared = {
+        "num_experts": own.total,
+        "activation": activation,
+        "has_bias": bool(own.inward_biases),
+    }
     with runtime.turn():
         sizes, said = experts.agree("MixtureOfExperts", x, indices, group, sizes, needs, **shared)
     backend = runtime.backend_for(name_of(own.down.dtype))
@@ -141,7 +149,7 @@ def run(
     *,
     whole: bool,
 ) -> torch.Tensor:
-    """`tokens` are `x`, its indices and its weights. Only `whole` experts can do without `sizes`."""
+    """`tokens` are `x`, its indices and its weights. Only `whole` experts need no `sizes`."""
     if not torch.compiler.is_compiling():
         refuse_transforms("MixtureOfExperts", [*tokens, *own.tensors()])
     is_plain = own.activation == experts.ACTIVATION and not (own.inward_biases or own.scales)

@@ -46,7 +46,9 @@ def _launch(
 
 
 def suits(*matrices: torch.Tensor) -> bool:
-    return all(m.numel() and tma_can_store(m) and m.stride(0) * m.itemsize % 16 == 0 for m in matrices)
+    return all(
+        m.numel() and tma_can_store(m) and m.stride(0) * m.itemsize % 16 == 0 for m in matrices
+    )
 
 
 def _matrix(tensor: torch.Tensor) -> Matrix:

@@ -178,7 +178,9 @@ class Mlps:
         if trains:
             of_experts = [self._gradient_of(experts.down, grads, features)]
             parts = joined.tensor_split(len(inward), 1)
-            of_experts += [self._gradient_of(w, p, rows) for w, p in zip(inward, parts, strict=True)]
+            of_experts += [
+                self._gradient_of(w, p, rows) for w, p in zip(inward, parts, strict=True)
+            ]
         del rows, grads
         if trains and biases:
             is_own = (routes.experts < len(experts.down))[:, None]

@@ -49,7 +49,10 @@ def pack(
     first, top_k = vectors[0], indices.shape[1]
     count, hidden = first.shape
     rows = first.new_empty((count, packed_width(top_k, hidden, len(vectors), first.dtype)))
-    tokens, (indices, weights) = Tokens(rows, top_k, hidden), nearest_experts(indices, weights, experts)
+    tokens, (indices, weights) = (
+        Tokens(rows, top_k, hidden),
+        nearest_experts(indices, weights, experts),
+    )
     tokens.indices.copy_(indices)
     tokens.weights.copy_(weights)
     for index, vector in enumerate(vectors):
@@ -108,7 +111,9 @@ class Routes:
 
     def __init__(self, indices: torch.Tensor, experts: int) -> None:
         is_own = (indices >= 0) & (indices < experts)
-        narrow = torch.int16 if experts < 1 << 15 else torch.int32  # a radix sort's time is its bits
+        narrow = (
+            torch.int16 if experts < 1 << 15 else torch.int32
+        )  # a radix sort's time is its bits
         keys = indices.where(is_own, experts).to(narrow)
         self.experts, self._order = keys.flatten().sort(stable=True)
         every = torch.arange(experts, dtype=narrow, device=keys.device)

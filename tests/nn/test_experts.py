@@ -1,4 +1,4 @@
-"""`MixtureOfExperts`: its programs, and one rank. test_layers.py runs it on three."""
+"""`MixtureOfExperts` and transformers' experts. test_layers.py has sliced ones on three ranks."""
 
 import dataclasses
 
@@ -10,7 +10,8 @@ from distgemm.schedules import slabs
 from distgemm.schedules.checker import check
 from distgemm.schedules.program import Problem, Product
 from tests.exact import Numbers
-from tests.programs import experts
+from tests.jobs import Job
+from tests.programs import expert_models, experts, whole_experts
 
 
 def without_reads(program):
@@ -39,6 +40,47 @@ def test_one_rank():
         for sizes, options in [((8, 0, 2), {}), ((8, 8, 2), {"slabs": 0})]:
             with pytest.raises(ValueError, match="positive integer"):
                 dg.nn.MixtureOfExperts(*sizes, group=group, **options)
+        for text, options in [
+            ("shard must be one of", {"shard": "tokens"}),
+            ("activation must be one of 'swiglu'", {"activation": "relu"}),
+            ("slabs needs", {"shard": "experts", "slabs": 2}),
+        ]:
+            with pytest.raises(ValueError, match=text):
+                dg.nn.MixtureOfExperts(8, 8, 2, group=group, **options)
         weight = torch.zeros(2, 8, 4)
+        with pytest.raises(ValueError, match="biases must have the shapes"):
+            dg.nn.MixtureOfExperts.from_weights(
+                weight, weight, weight.mT, group=group, biases=[weight[..., 0]] * 3
+            )
         with pytest.raises(ValueError, match="gate and up must be"):
             dg.nn.MixtureOfExperts.from_weights(weight, weight, weight, group=group)
+
+
+@pytest.mark.parametrize("case", whole_experts.CASES)
+def test_whole_experts_on_one_rank(case):
+    with dg.init(device="cpu") as group:
+        case(group, Numbers(group.device))
+
+
+def whole(job, cases=whole_experts.CASES, models=()):
+    return job.cases("whole_experts", cases) + job.cases("expert_models", models)
+
+
+@pytest.mark.parametrize(
+    "case",
+    whole(Job(4, launcher="torch"), models=["families", "real_sizes"])
+    + whole(Job(2, launcher="torch"), ["any_division"], expert_models.CASES[:-1]),
+)
+def test_cpu_ranks(case):
+    case.run()
+
+
+@pytest.mark.parametrize(
+    "case",
+    whole(Job(4, gpus=True))
+    + whole(Job(None, gpus=True), ["any_division", "replays_with_new_routing"])
+    + whole(Job(3, gpus=True, environment={"TEST_HOSTS": 3}), ["any_division", "captured"])
+    + whole(Job(2, launcher="torch", gpus=True), ["any_division"], ["families", "in_fp8"]),
+)
+def test_gpu_ranks(case):
+    case.run()

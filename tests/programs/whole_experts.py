@@ -88,7 +88,10 @@ def second_derivatives(group, numbers):
     x, indices, weights, _ = case.tokens
     wholes = [tensor.clone().requires_grad_() for tensor in (x, weights, *case.experts)]
     expected = unsharded(wholes[0], indices, *wholes[1:])
-    for result, leaf in (expected, wholes[0]), (case.layer(case.x, case.indices, case.weights), case.x):
+    for result, leaf in (
+        (expected, wholes[0]),
+        (case.layer(case.x, case.indices, case.weights), case.x),
+    ):
         (slope,) = torch.autograd.grad(result.square().sum(), leaf, create_graph=True)
         slope.square().sum().backward()
     wanted = [case.own(whole.grad) for whole in wholes[:2]]
@@ -224,7 +227,9 @@ def fp8_weights(group, numbers):
         with torch.no_grad():
             result = layer(case.x, case.indices, case.weights, case.sizes)
         x, indices, weights, _ = case.tokens
-        expected = case.own(unsharded(x.float(), indices, weights, *map(torch.Tensor.float, case.experts)))
+        expected = case.own(
+            unsharded(x.float(), indices, weights, *map(torch.Tensor.float, case.experts))
+        )
         assert result.dtype == x.dtype
         assert ((result - expected).norm(dim=1) <= 0.06 * expected.norm(dim=1)).all()
 
