@@ -90,9 +90,7 @@ class ReduceScatter(_Reduction):
         self._folding = Folding(dim if by_rows else 0)
         own = (sizes or split(shape[dim], self.site.ranks))[self.site.rank]
         part = (*shape[:dim], own, *shape[dim + 1 :])
-        self.sign_reduction(
-            "scatter", part, dim=dim, sizes=sizes, has_bias=by_rows and bool(self.biases)
-        )
+        self.sign_reduction("scatter", part, dim=dim, sizes=sizes, has_bias=by_rows and bool(self.biases))
 
     def resolve(self, messages: Messages) -> Agreed:
         shared, ranks = compare(messages)

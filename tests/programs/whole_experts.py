@@ -108,7 +108,7 @@ def ranks_that_need_no_gradient(group, numbers):
         case.check(case.step())
         return
     case.layer.requires_grad_(False)
-    case.layer(case.x.detach(), case.indices, case.weights.detach()).sum().backward()
+    case.layer(case.x.detach(), case.indices, case.weights.detach(), case.sizes).sum().backward()
 
 
 def partial_sums_have_range(group, numbers):
