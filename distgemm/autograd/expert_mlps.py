@@ -9,6 +9,7 @@ from ..gemms.hopper.config import default_sent_type
 from ..ops.expert_mlps import Experts, Mlps
 from ..ops.routing import Routes, is_recorded, nearest_experts
 from ..runtime.group import Group
+from ..schedules.program import split
 from ..spec.dtypes import DTYPES, name_of
 from .dispatch import apply
 from .exchange import combine, dispatch
@@ -98,6 +99,13 @@ def sent_type(dtype: torch.dtype, group: Group) -> torch.dtype:
     return DTYPES[default_sent_type(name, name)] if group.size > 1 else dtype
 
 
+def chosen_ranks(indices: torch.Tensor, experts: int, ranks: int) -> torch.Tensor:
+    """`[ranks, tokens]`: whether the rank has one of the token's experts."""
+    owners = indices // split(experts, ranks)[0]
+    every = torch.arange(ranks, dtype=owners.dtype, device=owners.device)
+    return (owners == every[:, None, None]).any(2)
+
+
 def run(
     x: torch.Tensor,
     indices: torch.Tensor,
@@ -112,15 +120,12 @@ def run(
     indices, weights = nearest_experts(indices, weights, experts.total)
     if group.size == 1:
         return partial_results(x, indices, weights, experts, group)
-    top_k, chosen = indices.shape[1], None
+    top_k = indices.shape[1]
     # In one message. If the group fails it is NaN, and the indices must stay in range.
     routing = dispatch(torch.cat([weights, indices.float()], 1), None, group, sizes)
     weights = routing[:, :top_k].contiguous()
     indices = routing.detach()[:, top_k:].int().clamp(0, experts.total - 1)
-    if whole:
-        owners = indices // -(-experts.total // group.size)
-        ranks = torch.arange(group.size, dtype=owners.dtype, device=owners.device)
-        chosen = (owners == ranks[:, None, None]).any(2)
+    chosen = chosen_ranks(indices, experts.total, group.size) if whole else None
     tokens = dispatch(x.to(sent_type(x.dtype, group)), chosen, group, sizes)
     partial = partial_results(tokens, indices, weights, experts, group)
     return combine(partial, chosen, group, sizes).to(x.dtype)

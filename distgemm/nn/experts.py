@@ -147,7 +147,8 @@ class MixtureOfExperts(ParallelModule):
         layer._copy(wholes, device, dtype)
         return layer
 
-    def _own_experts(self) -> Experts:
+    def own(self) -> Experts:
+        """This rank's experts, or its slices of them."""
         (*inward, down), encoding = own_matrices(self)
         group, total = self.group, self.num_experts
         first = sum(group.split(total)[: group.rank]) if self.shard == "experts" else 0
@@ -173,7 +174,7 @@ class MixtureOfExperts(ParallelModule):
         number of tokens. Sliced experts need it if they are not divided by `group.split`.
         """
         result = mixture_of_experts(
-            *(x, expert_indices, expert_weights, self._own_experts(), self.group),
+            *(x, expert_indices, expert_weights, self.own(), self.group),
             sizes=sizes,
             slabs=self.slabs,
             whole=self.shard == "experts",

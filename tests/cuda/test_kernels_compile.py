@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from distgemm.cuda import gating, quantize, round_kernels
+from distgemm.cuda import gating, quantize, round_kernels, routes
 from distgemm.cuda.arguments import TYPES
 from distgemm.cuda.jit import compile_recipe
 from distgemm.gemms.hopper.choice import TILINGS, configs_for
@@ -81,6 +81,12 @@ def test_small_kernels_compile_for_any_gpu(sent_type, capability):
     assert not complaints(round_kernels.recipe(sent_type, capability))
     for activation in GATED:
         assert not complaints(gating.recipe(activation, sent_type, capability))
+
+
+@pytest.mark.parametrize(("dtype", "activation"), list(zip(TYPES, GATED, strict=True)))
+def test_the_routing_kernels_compile(dtype, activation):
+    for capability in (7, 5), (9, 0):
+        assert not complaints(routes.recipe(dtype, activation, capability))
 
 
 def test_the_quantizing_kernel_compiles():

@@ -15,7 +15,7 @@ COLLECTIVES: dict[str, Collective] = {
     "gemm_reduce_scatter": "scatter",
     "gemm_all_reduce": "all-reduce",
 }
-OPERATIONS = ("gemm", *COLLECTIVES, "mlp")
+OPERATIONS = ("gemm", *COLLECTIVES, "mlp", "experts")
 
 # The operation, our schedule, and whether columns travel instead of rows.
 CUTLASS_SCHEDULES = {
@@ -75,6 +75,7 @@ class Case:
     """Sizes are global. With `columns`, a gather moves `b` and a scatter splits N.
 
     `scaling` is set for FP8 alone. `groups`, unless it is 0, divides the M rows among weights.
+    For "experts" it is their number, of which each token chooses `top_k`.
     """
 
     op: str
@@ -95,6 +96,8 @@ class Case:
     sparse: bool = False
     groups: int = 0
     skew: bool = False
+    top_k: int = 0
+    backward: bool = False
 
     def __post_init__(self) -> None:
         check_choice("--op", self.op, OPERATIONS)
@@ -121,7 +124,26 @@ class Case:
             raise ValueError(
                 f"{self.activation} splits N into gate and up, so it needs an even N and no --beta"
             )
-        self._check_form()
+        if self.op == "experts":
+            self._check_experts()
+        elif self.top_k or self.backward:
+            raise ValueError("--top-k and --backward are for --op experts")
+        else:
+            self._check_form()
+
+    def _check_experts(self) -> None:
+        if not 1 <= self.top_k <= self.groups:
+            raise ValueError("--op experts needs --groups, and a --top-k from 1 to that")
+        if not split(self.groups, self.ranks)[-1]:
+            raise ValueError(f"{self.groups} experts would leave one of {self.ranks} ranks none")
+        if self.n % 8 or self.k % 8:
+            raise ValueError("--op experts needs multiples of 8 for N and K, as torch's form does")
+        options = self.alpha, self.beta, self.batches, self.layout, self.sparse, self.scaling
+        if self.dtype != "bfloat16" or options != (1, 0, 1, "nt", False, None):
+            raise ValueError(
+                "--op experts is measured in bf16, without --alpha, --beta, --l, --layout, "
+                "--sparse or --scaling"
+            )
 
     def _check_form(self) -> None:
         if self.dtype in _FP8_NAMES.values():
@@ -187,7 +209,8 @@ class Case:
     def operands(self) -> str:
         """In words, for a heading."""
         scaled = f" scaled by {self.scaling}" if self.scaling else ""
-        return self.dtype + scaled + ", 2:4 sparse" * self.sparse + ", skewed groups" * self.skew
+        words = self.dtype + scaled + ", 2:4 sparse" * self.sparse + ", skewed groups" * self.skew
+        return words + f", top {self.top_k}" * bool(self.top_k) + ", with backward" * self.backward
 
     def group_sizes(self) -> tuple[int, ...]:
         """Skewed groups follow Zipf's law in a seeded order, and the lightest eighth are empty."""
@@ -223,6 +246,8 @@ class Case:
         m, n, k = self.rows, self.n, self.k
         if self.op == "gemm":
             return m, n, k
+        if self.op == "experts":  # if the router favours none
+            return -(-m * self.top_k * split(self.groups, self.ranks)[rank] // self.groups), n, k
         if self.collective in ("scatter", "all-reduce"):
             return m, n, split(k, self.ranks)[rank]
         if self.columns:
@@ -234,4 +259,5 @@ class Case:
         """Of one rank."""
         m, n, k = self.local()
         # An MLP has three weights, each in one forward and two backward products.
-        return 2 * m * n * k * {"gemm": self.batches, "mlp": 9}.get(self.op, 1)
+        products = {"gemm": self.batches, "mlp": 9, "experts": 9 if self.backward else 3}
+        return 2 * m * n * k * products.get(self.op, 1)

@@ -11,6 +11,7 @@ from . import local
 from .case import Case
 from .data import Data
 from .distributed import BASELINES, Baselines, Operation
+from .experts import Mixture
 from .mlp import Mlp
 from .timing import Effort, Timing, compare
 
@@ -66,6 +67,8 @@ def measure(
             case, data.count_wrong, group, timings, runtime.backend_for(case.dtype)
         )
         return dataclasses.replace(local_one, notes=tuple(data.notes))
+    if case.op == "experts":
+        return _of_experts(case, group, effort)
     baselines = Baselines(group, DTYPES[case.result_dtype], communicator)
     try:
         subject = (
@@ -78,11 +81,7 @@ def measure(
     finally:
         baselines.release()
     checker = subject if isinstance(subject, Mlp) else subject.of_baselines
-    for name in (name for name in timings if name in BASELINES or name.startswith("torch")):
-        wrong = checker.count_wrong(timings[name].result, _BASELINE_LEEWAY)
-        runtime.agreement.confirm(
-            f"the {name} baseline got {wrong} elements wrong" if wrong else None
-        )
+    _check_baselines(checker.count_wrong, group, timings)
     plan = group.last_plan
     assert plan is not None
     measurement = _checked(case, subject.count_wrong, group, timings, plan.backend)
@@ -95,6 +94,25 @@ def measure(
         predicted_seconds=plan.predicted_seconds,
         notes=tuple(dict.fromkeys(subject.notes)),
     )
+
+
+def _of_experts(case: Case, group: Group, effort: Effort) -> Measurement:
+    subject, runtime = Mixture(case, group), group.runtime
+    timings = compare(subject.contenders(), group.device, effort, runtime.agreement)
+    group.synchronize()
+    _check_baselines(subject.count_wrong, group, timings)
+    measurement = _checked(case, subject.count_wrong, group, timings, runtime.backend)
+    return dataclasses.replace(measurement, schedule="auto", notes=tuple(subject.notes))
+
+
+def _check_baselines(
+    count_wrong: Callable[[Any, float], int], group: Group, timings: dict[str, Timing]
+) -> None:
+    for name in (name for name in timings if name in BASELINES or name.startswith("torch")):
+        wrong = count_wrong(timings[name].result, _BASELINE_LEEWAY)
+        group.runtime.agreement.confirm(
+            f"the {name} baseline got {wrong} elements wrong" if wrong else None
+        )
 
 
 def _checked(

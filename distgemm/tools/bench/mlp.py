@@ -64,7 +64,7 @@ class Mlp:
             t.detach().to(precise).requires_grad_() for t in (self._x, *self._weights)
         ]
         y = (F.silu(x @ gate.T) * (x @ up.T)) @ down.T
-        return _with_gradients(y, leaves, x.detach())
+        return with_gradients(y, leaves, x.detach())
 
     def contents_of(self, program: Program, chunk: Chunk) -> torch.Tensor:
         problem = program.problem
@@ -74,12 +74,10 @@ class Mlp:
         return partial[chunk.box.slices(problem.block(program.rank))]
 
     def count_wrong(self, results: Tensors, leeway: float = 1) -> int:
-        share, wrong = _ROUNDINGS * torch.finfo(self._x.dtype).eps + 1e-4, 0
-        for result, partial in zip(results, self._partials, strict=True):
-            expected = self._group.size * partial
-            bound = leeway * share * (expected.abs() + expected.square().mean().sqrt())
-            wrong += int((~((result - expected).abs() <= bound)).sum())
-        return wrong
+        return sum(
+            count_outside(result, self._group.size * partial, self._x.dtype, leeway)
+            for result, partial in zip(results, self._partials, strict=True)
+        )
 
     def contenders(self) -> dict[str, Contender]:
         transfer = self._baselines.transfer(self._gather, times=5)
@@ -94,7 +92,7 @@ class Mlp:
 
     def _ours(self, index: int) -> Tensors:
         x = self._x.detach().requires_grad_()
-        return _with_gradients(self._layer(x), [x, *self._weights], self._x)
+        return with_gradients(self._layer(x), [x, *self._weights], self._x)
 
     def _gemms_alone(self, multiply: Callable[[torch.Tensor, torch.Tensor], object]) -> None:
         (x, hidden, both), joined, down = self._whole, self._joined, self._down
@@ -140,7 +138,16 @@ class Mlp:
         return step
 
 
-def _with_gradients(y: torch.Tensor, leaves: list[torch.Tensor], grad: torch.Tensor) -> Tensors:
+def count_outside(
+    result: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype, leeway: float
+) -> int:
+    """The elements that are further off than a layer's roundings to `dtype` explain."""
+    share = _ROUNDINGS * torch.finfo(dtype).eps + 1e-4
+    bound = leeway * share * (expected.abs() + expected.square().mean().sqrt())
+    return int((~((result - expected).abs() <= bound)).sum())
+
+
+def with_gradients(y: torch.Tensor, leaves: list[torch.Tensor], grad: torch.Tensor) -> Tensors:
     # Autograd's own thread would run outside a rig's context.
     with torch.autograd.set_multithreading_enabled(False):
         return (y.detach(), *torch.autograd.grad(y, leaves, grad))

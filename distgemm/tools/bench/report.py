@@ -44,15 +44,19 @@ def _row(measurement: Measurement) -> dict[str, str]:
     row = {"MxNxK": f"{case.m}x{case.n}x{case.k}{batches}"}
     if case.groups:
         row["groups"] = str(case.groups)
-    if case.op != "gemm":
+    if "transfer" in seconds:
         row |= {"local": "x".join(map(str, case.local())), "schedule": str(measurement.schedule)}
     row |= {
         "time": microseconds(measurement.ours),
         "TFLOP/s": f"{case.flops / measurement.ours / 1e12:.4g}",
     }
-    if case.op != "gemm":
+    if "transfer" in seconds:
         row["GEMM"] = microseconds(measurement.gemm)
-        row |= {name: microseconds(seconds[key]) for name, key in _ALONE_AND_BASELINES.items()}
+        row |= {
+            name: microseconds(seconds[key])
+            for name, key in _ALONE_AND_BASELINES.items()
+            if key in seconds
+        }
         if symmetric := [each for name, each in seconds.items() if name.startswith("torch")]:
             row["symmetric"] = microseconds(min(symmetric))
         row["/ floor"] = f"{measurement.ours / measurement.floor:.3f}"

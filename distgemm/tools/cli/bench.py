@@ -9,7 +9,7 @@ import typer
 
 from ...launch.gpus import visible_gpus
 from ...launch.start import start_ranks
-from ..bench.case import COLLECTIVES, ONE_RANK_RIGS, Size
+from ..bench.case import COLLECTIVES, ONE_RANK_RIGS, OPERATIONS, Size
 from . import cases as flags
 
 _FIRST_LOOK_SECONDS = 0.004  # a turn on CPU ranks, when no shape is given
@@ -18,6 +18,8 @@ _FIRST_LOOK_SECONDS = 0.004  # a turn on CPU ranks, when no shape is given
 def _default_size(op: str, ranks: int, shrink: int) -> Size:
     """A Llama-3-70B MLP's share for each rank, scaled down where there is no whole GPU for it."""
     tokens, hidden, share = 8192 // shrink, 8192 // shrink, 3584 // shrink
+    if op == "experts":  # Qwen3-235B's
+        return tokens * ranks, 1536 // shrink, 4096 // shrink
     if op in ("gemm", "all_gather_gemm"):
         return tokens, 2 * share * (ranks if op != "gemm" else 1), hidden
     return (tokens, share * ranks, hidden) if op == "mlp" else (tokens, hidden, share * ranks)
@@ -26,7 +28,7 @@ def _default_size(op: str, ranks: int, shrink: int) -> Size:
 def bench(
     op: Annotated[
         str | None,
-        typer.Option(help=f"gemm, {', '.join(COLLECTIVES)} or mlp. By default, all but mlp."),
+        typer.Option(help=f"{', '.join(OPERATIONS)}. By default, the collectives."),
     ] = None,
     m: flags.M = None,
     n: flags.N = None,
@@ -42,6 +44,8 @@ def bench(
         typer.Option(min=1, help="Weights that share the M rows; once, or once for each shape."),
     ] = None,
     skew: Annotated[bool, typer.Option("--skew", help="Uneven groups, some empty.")] = False,
+    top_k: flags.TopK = 0,
+    backward: Annotated[bool, typer.Option("--backward", help="Of experts: time it too.")] = False,
     layout: flags.Layout = "nt",
     alpha: Annotated[float, typer.Option(help="Scales the product.")] = 1.0,
     beta: flags.Beta = 0.0,
@@ -67,7 +71,7 @@ def bench(
     results, timeline = {"version", "hardware", "effort", "results"}, {"traceEvents", "otherData"}
     flags.check_outputs(json=(json, results), trace=(trace, timeline))
     if groups and op is None:
-        op = "gemm"
+        op = "experts" if top_k else "gemm"
     simulated = rig in ONE_RANK_RIGS
     launched = flags.check_ranks(ranks, simulated=simulated)
     gpus = 0 if backend == "cpu" else len(visible_gpus())
@@ -102,6 +106,9 @@ def bench(
         beta=beta,
         bias=bias,
         activation=activation,
+        groups=groups[0] if groups and op == "experts" else 0,
+        top_k=top_k,
+        backward=backward,
     )
     cases = flags.in_groups(cases, groups or [], skew)
     flags.check_rig(rig, cases, gpus)

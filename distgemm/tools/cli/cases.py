@@ -42,6 +42,7 @@ Suite = Annotated[str | None, typer.Option(help=f"A set of shapes: {', '.join(SU
 Dtype = Annotated[str, typer.Option(help="bf16, fp16, fp32, e4m3 (or fp8) or e5m2.")]
 Scaling = Annotated[str | None, typer.Option(help="Of FP8: tensor (the default), row or block.")]
 Sparse = Annotated[bool, typer.Option("--sparse", help="With a 2:4 sparse weight.")]
+TopK = Annotated[int, typer.Option(min=0, help="For --op experts: how many a token chooses.")]
 Layout = Annotated[str, typer.Option(help="nt is x @ W.T, nn is g @ W, tn is g.T @ x; or tt.")]
 Bias = Annotated[bool, typer.Option("--bias", help="Add a bias.")]
 Activation = Annotated[
@@ -88,7 +89,7 @@ def read_cases(
             raise ValueError(f"--schedule {name} belongs to --op {op}")
     cases = []
     for op in ops:
-        template = Case(op, *[2 * fields.get("ranks", 1)] * 3, **fields)
+        template = Case(op, *[8 * fields.get("ranks", 1)] * 3, **fields)
         if suite is not None:
             found = shapes_in(suite, op)
         elif shapes:
@@ -177,7 +178,7 @@ def check_rig(rig: str | None, cases: Sequence[Case], gpus: int) -> None:
     if rig is not None and not gpus:
         raise ValueError(f"--rig {rig} needs a CUDA GPU")
     for case in cases if rig in ONE_RANK_RIGS else ():
-        if case.op != "all_gather_gemm" and (rig == "paced" or case.op == "gemm"):
+        if case.op != "all_gather_gemm" and (rig == "paced" or case.op in ("gemm", "experts")):
             raise ValueError(f"--rig {rig} cannot show --op {case.op}")
         if rig == "loopback" and (case.op == "mlp" or case.scaling == "block"):
             raise ValueError("--rig loopback cannot show --op mlp or --scaling block")

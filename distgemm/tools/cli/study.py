@@ -33,6 +33,7 @@ from ..study.supervisor import Interrupted, Supervisor, parse_launcher
 from ..terminal import microseconds, progress, table
 from . import cases as flags
 
+_OPS = (*COLLECTIVES, "experts")
 _TOKENS = [64, 512, 2048, 8192]
 _SCHEDULES = ("auto", *{name: 0 for names in SCHEDULES.values() for name in names})
 # A Llama-3-70B MLP at a sixteenth of its width, which CPU ranks get through in a minute or two.
@@ -176,7 +177,7 @@ def study(
         list[str] | None, _names("strong (default), weak (M times the ranks), or both.")
     ] = None,
     op: Annotated[
-        list[str] | None, _names(f"{', '.join(COLLECTIVES)}. By default, the first two.")
+        list[str] | None, _names(f"{', '.join(_OPS)}. By default, the first two.")
     ] = None,
     schedule: Annotated[
         list[str] | None, _names("auto (default), or schedules' or CUTLASS's names.")
@@ -186,6 +187,8 @@ def study(
     n: Annotated[str | None, _sizes("Columns")] = None,
     k: Annotated[str | None, _sizes("The inner dimension")] = None,
     shape: flags.Shapes = None,
+    groups: Annotated[int, typer.Option(min=0, help="For --op experts: their number.")] = 0,
+    top_k: flags.TopK = 0,
     suite: flags.Suite = None,
     model: flags.Model = None,
     gpu_memory: Annotated[
@@ -253,14 +256,17 @@ def study(
     scalings = _chosen("--scaling", scaling, (*SCALINGS, "both"), "strong")
     default = _CPU_LAYERS if on_cpu else layers.of_suite("llama-3-70b")
     found, whole = _read_layers((m, n, k), shape, suite, model, shapes, default)
+    if groups and not (shape or shapes or n):
+        raise ValueError("experts need their sizes from --shape, --shapes, or --m, --n and --k")
     points = points_of(
         found,
-        ops=_chosen("--op", op, tuple(COLLECTIVES), "all_gather_gemm" * (rig == "paced")),
+        ops=_chosen("--op", op, _OPS, "all_gather_gemm" * (rig == "paced")),
         schedules=_chosen("--schedule", schedule, (*_SCHEDULES, *CUTLASS_SCHEDULES), "auto"),
         dtypes=[parse_dtype(name) for name in _listed(dtype, "bf16") or [""]],
         scalings=SCALINGS if "both" in scalings else scalings,
         measured=measured,
         projected=counts if machine else [],
+        routing=(groups, top_k),
     )
     method = Method(rig, backend, iterations, warmup_iterations, rounds)
     if whole and not gpu_memory:

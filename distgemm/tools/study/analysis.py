@@ -43,7 +43,8 @@ class Sample(NamedTuple):
 
 def _tflops(point: Point, outcome: Outcome) -> float:
     case = point.case
-    return 2 * case.m * case.n * case.k / outcome.time / 1e12
+    products = 3 * case.top_k or 1  # each chosen expert has three
+    return 2 * products * case.m * case.n * case.k / outcome.time / 1e12
 
 
 class Curve(NamedTuple):

@@ -27,11 +27,16 @@ class Point:
     scaling: str
     ranks: int
     projected: bool
+    groups: int = 0  # of experts
+    top_k: int = 0
 
     @functools.cached_property
     def case(self) -> Case:
         """What runs. Points that have the same case share its outcome."""
         m = self.m * (self.ranks if self.scaling == "weak" else 1)
+        if self.op == "experts":
+            routing = {"groups": self.groups, "top_k": self.top_k}
+            return Case(self.op, m, self.n, self.k, self.ranks, dtype=self.dtype, **routing)  # type: ignore[arg-type]
         if self.ranks == 1:
             return Case("gemm", m, self.n, self.k, dtype=self.dtype)
         _, schedule, columns = CUTLASS_SCHEDULES.get(self.schedule, ("", self.schedule, False))
@@ -41,7 +46,7 @@ class Point:
 def _has(op: str, schedule: str) -> bool:
     if schedule in CUTLASS_SCHEDULES:
         return CUTLASS_SCHEDULES[schedule][0] == op
-    return schedule == "auto" or schedule in SCHEDULES[COLLECTIVES[op]]
+    return schedule == "auto" or (op in COLLECTIVES and schedule in SCHEDULES[COLLECTIVES[op]])
 
 
 def _ops_for(layer: Layer, schedule: str, asked: Sequence[str]) -> list[str]:
@@ -60,8 +65,17 @@ def points_of(
     scalings: Sequence[str],
     measured: Sequence[int],
     projected: Sequence[int],
+    routing: tuple[int, int] = (0, 0),
 ) -> list[Point]:
-    """Without `ops`, a layer gets those of a sequence-parallel model, if it can."""
+    """Without `ops`, a layer gets those of a sequence-parallel model, if it can.
+
+    `routing` is the number of experts and how many a token chooses. Each layer is then a mixture.
+    """
+    if any(routing) or "experts" in ops:
+        if list(ops) not in ([], ["experts"]) or projected:
+            raise ValueError("experts are studied alone, with no other --op and no --project")
+        name, ops = "{} experts, top {}".format(*routing), ("experts",)
+        layers = [layer._replace(name=layer.name or name, ops=ops) for layer in layers]
     calls = [
         (layer, op, schedule)
         for layer, schedule in itertools.product(layers, schedules)
@@ -77,7 +91,7 @@ def points_of(
     count = len(calls) * len(dtypes) * len(scalings) * len(counts)
     check_count(count, f"points, from {len(layers)} shapes on {len(counts)} rank counts")
     points = (
-        Point(layer.name, op, layer.m, layer.n, layer.k, dtype, schedule, scaling, *count)
+        Point(layer.name, op, layer.m, layer.n, layer.k, dtype, schedule, scaling, *count, *routing)
         for scaling, dtype, (layer, op, schedule), count in itertools.product(
             scalings, dtypes, calls, counts
         )
