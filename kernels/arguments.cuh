@@ -195,6 +195,14 @@ struct QuantizeArguments {
     float largest_value, smallest_scale;
 };
 
+struct SortArguments {
+    const u8* indices;
+    int *sorted, *order, *ends, *places;
+    int* counts;  // [chunks, experts + 1]
+    int routes, experts;
+    int is_wide;  // whether the indices have 64 bits
+};
+
 struct RouteArguments {
     Matrix tokens, routes;
     const int* places;     // [tokens, choices]

@@ -183,6 +183,13 @@ class QuantizeArguments(ctypes.Structure):
     ]
 
 
+class SortArguments(ctypes.Structure):
+    _fields_ = [
+        *_all(_Pointer, "indices sorted order ends places counts"),
+        *_all(c_int, "routes experts is_wide"),
+    ]
+
+
 class RouteArguments(ctypes.Structure):
     _fields_ = [
         *_all(Matrix, "tokens routes"),

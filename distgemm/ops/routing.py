@@ -1,4 +1,4 @@
-"""Packs tokens with their routing, and sorts them by expert, without the host reading a value."""
+"""Packs tokens, sorts them by expert and sums their results, without the host reading a value."""
 
 from collections.abc import Sequence
 from types import ModuleType
@@ -69,10 +69,13 @@ def _kernels(*matrices: torch.Tensor) -> ModuleType | None:
     return routes if routes.suits(*matrices) else None
 
 
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def is_recorded() -> bool:
     """Whether autograd, a compiler or a dispatch mode has to see each operation."""
-    recorded = torch.is_grad_enabled() or torch.compiler.is_compiling()
-    return recorded or torch._C._len_torch_dispatch_stack() > 0
+    return torch.is_grad_enabled() or _is_traced()
 
 
 def take(rows: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
@@ -102,6 +105,26 @@ def copy_chosen(rows: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
     return result
 
 
+def _sort(indices: torch.Tensor, experts: int) -> Sequence[torch.Tensor]:
+    if indices.is_cuda and not _is_traced():
+        from ..cuda import sort
+
+        if sort.suits(indices, experts):
+            return sort.sort(indices, experts)
+    return sort_by_torch(indices, experts)
+
+
+def sort_by_torch(indices: torch.Tensor, experts: int) -> Sequence[torch.Tensor]:
+    """The sorted experts, each row's route, each expert's end, and each route's row."""
+    is_own = (indices >= 0) & (indices < experts)
+    keys, order = indices.where(is_own, experts).int().flatten().sort(stable=True)
+    every = torch.arange(experts, dtype=torch.int32, device=keys.device)
+    ends = torch.searchsorted(keys, every, right=True, out_int32=True)
+    rows = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
+    places = torch.empty_like(rows).scatter_(0, order, rows)
+    return keys, order, ends, places.view(indices.shape).where(is_own, -1).contiguous()
+
+
 class Routes:
     """Each token goes to `top_k` experts. These routes are sorted by expert, and then by token.
 
@@ -110,17 +133,7 @@ class Routes:
     """
 
     def __init__(self, indices: torch.Tensor, experts: int) -> None:
-        is_own = (indices >= 0) & (indices < experts)
-        narrow = (
-            torch.int16 if experts < 1 << 15 else torch.int32
-        )  # a radix sort's time is its bits
-        keys = indices.where(is_own, experts).to(narrow)
-        self.experts, self._order = keys.flatten().sort(stable=True)
-        every = torch.arange(experts, dtype=narrow, device=keys.device)
-        self.ends = torch.searchsorted(self.experts, every, right=True, out_int32=True)
-        rows = torch.arange(keys.numel(), dtype=torch.int32, device=keys.device)
-        places = torch.empty_like(rows).scatter_(0, self._order, rows)
-        self.places = places.view(indices.shape).where(is_own, -1).contiguous()
+        self.experts, self._order, self.ends, self.places = _sort(indices, experts)
 
     def spread(self, vectors: torch.Tensor) -> torch.Tensor:
         """From a row for each token to one for each route."""
@@ -143,7 +156,8 @@ class Routes:
 
     def unsort(self, rows: torch.Tensor, out: torch.Tensor) -> None:
         """The inverse of `sort`, where all routes are this rank's."""
-        torch.index_select(rows, 0, self.places.flatten(), out=out.flatten(0, 1))
+        places = self.places.flatten().clamp(min=0)  # a failed round leaves any indices
+        torch.index_select(rows, 0, places, out=out.flatten(0, 1))
 
     def collect(self, rows: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
         return collect(rows, self.places, weights)

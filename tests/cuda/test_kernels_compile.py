@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from distgemm.cuda import gating, quantize, round_kernels, routes
+from distgemm.cuda import gating, quantize, round_kernels, routes, sort
 from distgemm.cuda.arguments import TYPES
 from distgemm.cuda.jit import compile_recipe
 from distgemm.gemms.hopper.choice import TILINGS, configs_for
@@ -87,6 +87,7 @@ def test_small_kernels_compile_for_any_gpu(sent_type, capability):
 def test_the_routing_kernels_compile(dtype, activation):
     for capability in (7, 5), (9, 0):
         assert not complaints(routes.recipe(dtype, activation, capability))
+        assert not complaints(sort.recipe(capability))
 
 
 def test_the_quantizing_kernel_compiles():

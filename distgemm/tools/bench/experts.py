@@ -93,12 +93,12 @@ class Mixture:
         ends = torch.searchsorted(experts, every, right=True, out_int32=True)
         # torch's own gradient wants groups whose sizes are whole 16 bytes.
         multiply = functional.grouped_gemm if self._case.backward else torch._grouped_mm
-        rows = x[order // top_k]
+        rows = x.index_select(0, order // top_k)
         features = F.silu(multiply(rows, gate.mT, offs=ends)) * multiply(rows, up.mT, offs=ends)
         results = multiply(features, down.mT, offs=ends)
         if self._group.size > 1:
             results = results.where((experts < count)[:, None], 0)
-        results = results[order.argsort()].view(len(x), top_k, -1)
+        results = results.index_select(0, order.argsort()).view(len(x), top_k, -1)
         return torch.bmm(weights[:, None].to(x.dtype), results)[:, 0]
 
     def _experts_alone(self, _: int) -> None:
