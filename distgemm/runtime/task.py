@@ -26,6 +26,7 @@ class Task(NamedTuple):
     gathers_b: bool = False
     uneven: bool = False  # if `problem` has been rounded: whether the real blocks differ
     fusable: bool = True
+    keeps_nans: bool = True  # whether a plain gather must keep the bits of each NaN
 
     @property
     def sent_type(self) -> str:
