@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .gemms.quantization import quantize
     from .nn.async_tp import replace_async_tp
     from .runtime.group import Group, init
+    from .spec.quantized import Quantized
     from .spec.sparse import SparseWeight, sparsify
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Group",
     "MismatchError",
     "PeerTimeout",
+    "Quantized",
     "SparseWeight",
     "all_gather_gemm",
     "all_reduce",
@@ -46,6 +48,7 @@ _MODULES = {
     "Group": "runtime.group",
     "init": "runtime.group",
     "quantize": "gemms.quantization",
+    "Quantized": "spec.quantized",
     "replace_async_tp": "nn.async_tp",
     "SparseWeight": "spec.sparse",
     "sparsify": "spec.sparse",

@@ -18,8 +18,9 @@ from .ops.table import LOCAL
 from .runtime.group import Group, check_group
 from .spec.activations import ACTIVATIONS
 from .spec.dtypes import DTYPES
+from .spec.quantized import Quantized, unpack
 from .spec.sparse import SparseWeight
-from .spec.spec import NO_WEIGHT, Keywords, Tensors, Weight, Weights, check_sizes, describe
+from .spec.spec import NO_WEIGHT, Keywords, Operand, Weight, Weights, check_sizes, describe
 
 _is_autocasting = torch._C._is_any_autocast_enabled
 _LISTS = (list, tuple)
@@ -37,10 +38,13 @@ def _call(
     """Describes the call, applies it, and puts its results in the form that it returns."""
     if type(group) is not Group and operation not in LOCAL:
         check_group(group)
-    if _is_autocasting() and b is not NO_WEIGHT and keywords.get("out") is None:  # as in torch
-        first = b[0] if isinstance(b, _LISTS) and b else b
-        a, b = autocast(a, first.dtype if isinstance(first, SparseWeight) else None), autocast(b)
     try:
+        if (type(a) is Quantized or type(b) is Quantized) and b is not NO_WEIGHT:
+            a, b, keywords = unpack(a, b, keywords)
+        if _is_autocasting() and b is not NO_WEIGHT and keywords.get("out") is None:  # as in torch
+            first = b[0] if isinstance(b, _LISTS) and b else b
+            a = autocast(a, first.dtype if isinstance(first, SparseWeight) else None)
+            b = autocast(b)
         spec, tensors = describe(operation, a, b, keywords, options, others)
     except (TypeError, ValueError) as error:
         if group is None or operation in LOCAL or torch.compiler.is_compiling():
@@ -57,7 +61,7 @@ def _call(
         result = tuple(result) if spec.return_preactivations else result[0]
     if not spec.return_gathered:
         return result
-    return results[count] if count + 1 == len(results) else tuple(results[count:]), result
+    return results[count] if count + 1 == len(results) else Quantized(*results[count:]), result
 
 
 def autocast(operand: Any, dtype: torch.dtype | None = None) -> Any:
@@ -72,7 +76,7 @@ def autocast(operand: Any, dtype: torch.dtype | None = None) -> Any:
 
 
 def gemm(
-    a: torch.Tensor,
+    a: Operand,
     b: Weights,
     *,
     return_preactivations: bool = False,
@@ -119,8 +123,8 @@ def _of_vectors(
 
 
 def grouped_gemm(
-    a: torch.Tensor,
-    b: Tensors,
+    a: Operand,
+    b: Operand | Sequence[Operand],
     *,
     offs: torch.Tensor | None = None,
     return_preactivations: bool = False,
@@ -140,7 +144,7 @@ def grouped_gemm(
 
 
 def all_gather_gemm(
-    a: torch.Tensor,
+    a: Operand,
     b: Weights,
     group: Group,
     dim: int = 0,
@@ -170,7 +174,7 @@ def all_gather_gemm(
 
 
 def gemm_reduce_scatter(
-    a: torch.Tensor,
+    a: Operand,
     b: Weight,
     group: Group,
     dim: int = 0,
@@ -191,7 +195,7 @@ def gemm_reduce_scatter(
 
 
 def gemm_all_reduce(
-    a: torch.Tensor,
+    a: Operand,
     b: Weight,
     group: Group,
     *,
@@ -233,7 +237,7 @@ def all_reduce(
     return _call("all_reduce", x, NO_WEIGHT, group, {"c": c, "out": out}, options, others)
 
 
-def replicated_gemm(a: torch.Tensor, b: Weights, group: Group, **keywords: Unpack[Keywords]) -> Any:
+def replicated_gemm(a: Operand, b: Weights, group: Group, **keywords: Unpack[Keywords]) -> Any:
     """`gemm` where every rank holds the same `a`, whose gradient is the sum of theirs."""
     return _call("gemm", a, b, group, keywords, {})
 

@@ -191,7 +191,15 @@ struct QuantizeArguments {
     u8* values;
     float* scales;                                                 // contiguous along the rows
     u32 rows, vectors_per_row, segments_per_row, segment_vectors;  // a vector is 8 values
-    float largest_value, smallest_scale;
+};
+
+struct CastArguments {
+    Matrix source, source_scales;
+    Matrix values[2], scales[2];  // of the matrix, and of its transpose
+    u32* largest;                 // the bits of the largest magnitude
+    u64* fingerprint;
+    const u64* last_fingerprint;  // if it is there: that of what `values` were cast from
+    int part;                     // of those that share the fingerprint
 };
 
 // Something that a traced GEMM did. `first` and `second` are a tile's row and column, or a wait's

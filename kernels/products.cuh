@@ -56,7 +56,11 @@ DG_INLINE void multiply_fp8(float (&totals)[kStripColumns / 2], StageUnits stage
 #pragma unroll
         for (int i = 0; i < kPieceColumns / 2; ++i) {
             float& total = totals[left / 2 + i];
-            const float factor = factors[(left + i / 4 * 8) / kSpan][i / 2 % 2];
+            float factor = factors[(left + i / 4 * 8) / kSpan][i / 2 % 2];
+            if constexpr (kNarrowBlocks) {
+                const float2 pair = scales.pairs[left / 2 + i / 4 * 4];
+                factor *= i % 2 ? pair.y : pair.x;
+            }
             // Adding zero keeps ptxas from giving a total and its partial sum one register.
             total = fmaf(partial[i], factor, accumulate ? total : 0);
         }

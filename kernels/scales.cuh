@@ -7,6 +7,10 @@
 
 constexpr int kColumnScales = kTileN / kColumnsPerScale;
 
+// Whether b's blocks are 128 columns wide, or each column has its own, as in a weight's gradient.
+constexpr bool kWideBlocks = kForm == kBlockScaled && kColumnsPerScale > 1;
+constexpr bool kNarrowBlocks = kForm == kBlockScaled && !kWideBlocks;
+
 // Where a tile's `index`-th scales lie, at the start of K.
 DG_INLINE const u8* row_scale(const GemmArguments& arguments, const Tile& tile, int index) {
     const Matrix& scales = arguments.a_scale;
@@ -20,7 +24,7 @@ DG_INLINE const Matrix& column_scales(const GemmArguments& arguments, const Tile
 DG_INLINE const u8* column_scale(const GemmArguments& arguments, const Tile& tile, int index) {
     const Matrix& scales = column_scales(arguments, tile, index);
     const int column = tile.column + index * kColumnsPerScale % kOutputColumns;
-    return scales.at(0, min(column / (kForm == kBlockScaled ? kScaleBlock : 1), scales.columns - 1),
+    return scales.at(0, min(column / (kWideBlocks ? kScaleBlock : 1), scales.columns - 1),
                      tile.batch);
 }
 
@@ -55,9 +59,17 @@ DG_INLINE void load_block_scales(const TileWalk& walk, Shared& shared, Cursor& c
         for (int i = 0; i < kTileM / 32; ++i)
             load_word_async(&scales.rows[32 * i + lane()],
                             rows[i] + block * arguments.a_scale.column_stride, walk.is_padding());
-        if (lane() < kColumnScales)
+        if constexpr (kNarrowBlocks) {
+#pragma unroll 2
+            for (int i = lane(); i < kColumnScales; i += 32)
+                load_word_async(&scales.columns[i],
+                                column_scale(arguments, walk.tile, i) +
+                                    block * column_scales(arguments, walk.tile, i).row_stride,
+                                walk.is_padding());
+        } else if (lane() < kColumnScales) {
             load_word_async(&scales.columns[lane()], column + block * column_step,
                             walk.is_padding());
+        }
         shared.stage_filled[cursor.stage].arrive_after_words();
     }
 }
@@ -90,16 +102,19 @@ DG_INLINE void run_scale_loader(const GemmArguments& arguments, Shared& shared) 
 
 // A consumer thread's scales for one stage. They stay 1 unless they come in blocks.
 struct BlockScales {
-    static constexpr int kSpans = kForm == kBlockScaled ? kColumnScales : 1;
+    static constexpr int kSpans = kWideBlocks ? kColumnScales : 1;
     float upper = 1, lower = 1, columns[kSpans] = {1};
+    const float2* pairs;  // narrow blocks' scales are too many for registers, and stay in the stage
 
     DG_INLINE void read(const Shared& shared, u32 stage, int team_warp) {
         if constexpr (kForm != kBlockScaled) return;
         const Scales& scales = shared.scales[stage];
         const int row = strip_row(team_warp, 0) + lane() / 4;
         upper = scales.rows[row], lower = scales.rows[row + 8];
+        pairs = reinterpret_cast<const float2*>(scales.columns) + lane() % 4;
 #pragma unroll
-        for (int span = 0; span < kSpans; ++span) columns[span] = scales.columns[span];
+        for (int span = 0; kWideBlocks && span < kSpans; ++span)
+            columns[span] = scales.columns[span];
     }
 };
 

@@ -179,7 +179,15 @@ class QuantizeArguments(ctypes.Structure):
     _fields_ = [
         *_all(_Pointer, "source values scales"),
         *_all(c_uint32, "rows vectors_per_row segments_per_row segment_vectors"),
-        *_all(c_float, "largest_value smallest_scale"),
+    ]
+
+
+class CastArguments(ctypes.Structure):
+    _fields_ = [
+        *_all(Matrix, "source source_scales"),
+        *_all(Matrix * 2, "values scales"),
+        *_all(_Pointer, "largest fingerprint last_fingerprint"),
+        ("part", c_int),
     ]
 
 

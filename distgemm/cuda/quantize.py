@@ -4,8 +4,9 @@ import functools
 
 import torch
 
-from ..spec.dtypes import name_of
+from ..spec.dtypes import FP8_DTYPES, name_of
 from ..spec.encoding import SCALE_BLOCK, blocks_in
+from ..spec.quantized import Quantized
 from .arguments import TYPES, QuantizeArguments
 from .driver import Device, Kernel, get_device, load_module
 from .jit import Recipe, cached_cubin
@@ -24,7 +25,7 @@ def recipe(source: str, fp8: str, blocked: bool, capability: tuple[int, int] = (
         "THREADS": _THREADS,
         "TEAM": _team(blocked),
         "TYPE": f"Type({TYPES.index(source)})",
-        "FP8": '"e5m2"' if fp8 == "float8_e5m2" else '"e4m3"',
+        "FP8": f"Fp8({list(FP8_DTYPES).index(fp8)})",
     }
     return Recipe("quantize.cu", tuple(macros.items()), "sm_{}{}".format(*capability))
 
@@ -44,9 +45,7 @@ def suits(tensor: torch.Tensor) -> bool:
     )
 
 
-def quantize(
-    tensor: torch.Tensor, dtype: torch.dtype, smallest_scale: float, *, blocked: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
+def quantize(tensor: torch.Tensor, dtype: torch.dtype, *, blocked: bool) -> Quantized:
     """With a scale for each row, or for each block of 128 in it."""
     (*leading, depth), device = tensor.shape, get_device(tensor.device.index)
     rows, segments = tensor.numel() // depth, blocks_in(depth) if blocked else 1
@@ -58,11 +57,9 @@ def quantize(
         depth // _VECTOR,
         segments,
         (SCALE_BLOCK if blocked else depth) // _VECTOR,
-        torch.finfo(dtype).max,
-        smallest_scale,
     )
     with device.current():
         kernel = _load(device, name_of(tensor.dtype), name_of(dtype), blocked)
         blocks = blocks_in(rows * segments * _team(blocked), _THREADS)
         Launch(fields).configure(kernel, blocks)()
-    return values, scales.movedim(0, -1) if blocked else scales.view(*leading, 1)
+    return Quantized(values, scales.movedim(0, -1) if blocked else scales.view(*leading, 1))

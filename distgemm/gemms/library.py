@@ -96,7 +96,9 @@ def _scaled_product(
     if blocked:
         (depth, width), block = b.shape[-2:], SCALE_BLOCK
         a_scale = a_scale.repeat_interleave(block, -1)[..., :depth]
-        b_scale = b_scale.repeat_interleave(block, -2).repeat_interleave(block, -1)
+        b_scale = b_scale.repeat_interleave(block, -2)
+        if b_scale.shape[-1] != width:
+            b_scale = b_scale.repeat_interleave(block, -1)
         _plain_product(a.float() * a_scale, b.float() * b_scale[..., :depth, :width], product)
     else:
         wide = torch.float32 if a.is_cpu else torch.float16  # which holds every FP8 value

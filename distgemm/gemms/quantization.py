@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 from ..spec.dtypes import DTYPES, FP8_DTYPES, is_fp8, is_supported
 from ..spec.encoding import SCALE_BLOCK, blocks_in
+from ..spec.quantized import Quantized
 
 _SCALINGS = ("tensor", "row", "1x128", "128x128")
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # so that zeros are not divided by zero
@@ -12,12 +13,12 @@ _SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # so that zeros are not divid
 
 def quantize(
     tensor: torch.Tensor, scaling: str = "tensor", *, dtype: torch.dtype = torch.float8_e4m3fn
-) -> tuple[torch.Tensor, torch.Tensor]:
+) -> Quantized:
     """Contiguous FP8 `values` and an fp32 `scale`, whose product is about `tensor`.
 
     There is a scale for the `"tensor"`, for each `"row"`, or for each `"1x128"` or `"128x128"`
-    block of the last two dimensions. Pass `values, a_scale=scale` for an `a`, and
-    `values.mT, b_scale=scale.mT` for an `[N, K]` weight. No gradient flows back through them.
+    block of the last two dimensions. Pass the result as an `a`, or for an `[N, K]` weight, pass its
+    `mT` as a `b`. No gradient flows back through it.
     """
     _check(tensor, scaling, dtype)
     tensor = tensor.detach()
@@ -25,22 +26,35 @@ def quantize(
         from ..cuda import quantize as kernel
 
         if kernel.suits(tensor):  # activations, whose quantization every call pays for
-            return kernel.quantize(tensor, dtype, _SMALLEST_SCALE, blocked=scaling == "1x128")
+            return kernel.quantize(tensor, dtype, blocked=scaling == "1x128")
     if scaling in ("tensor", "row"):
         within = list(range(tensor.dim())) if scaling == "tensor" else [-1]
-        scale = _scale(_largest(tensor, within), dtype)
-        return _divide(tensor, scale, dtype), scale
+        return quantize_by(tensor, largest_of(tensor, within), dtype)
 
     if scaling == "1x128":
         blocks = _in_blocks(tensor, -1)
         # The kernel reads one block's scales for many rows at once.
-        scale = _scale(_largest(blocks, [-1]).movedim(-2, 0), dtype).movedim(0, -2)
+        scale = _scale(largest_of(blocks, [-1]).movedim(-2, 0), dtype).movedim(0, -2)
         values = _divide(blocks, scale, dtype).flatten(-2)
-        return _without_padding(values, tensor.shape), scale.squeeze(-1)
+        return Quantized(_without_padding(values, tensor.shape), scale.squeeze(-1))
     blocks = _in_blocks(_in_blocks(tensor, -2), -1)
-    scale = _scale(_largest(blocks, [-3, -1]), dtype)
+    scale = _scale(largest_of(blocks, [-3, -1]), dtype)
     values = _divide(blocks, scale, dtype).flatten(-2).flatten(-3, -2)
-    return _without_padding(values, tensor.shape), scale.squeeze((-3, -1))
+    return Quantized(_without_padding(values, tensor.shape), scale.squeeze((-3, -1)))
+
+
+def quantize_by(tensor: torch.Tensor, largest: torch.Tensor, dtype: torch.dtype) -> Quantized:
+    """`largest` broadcasts with the tensor, and no magnitude in that exceeds it."""
+    scale = _scale(largest, dtype)
+    return Quantized(_divide(tensor, scale, dtype), scale)
+
+
+def dequantize(rows: Quantized) -> torch.Tensor:
+    """In fp32, from scales for the tensor, for each row, or for each 1x128 block."""
+    values, scale = rows
+    if scale.shape[-1] != 1:
+        scale = scale.repeat_interleave(SCALE_BLOCK, -1)[..., : values.shape[-1]]
+    return values.float() * scale
 
 
 def _check(tensor: object, scaling: object, dtype: object) -> None:
@@ -72,7 +86,7 @@ def _without_padding(values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     return values.as_strided(shape, values.stride()).contiguous()
 
 
-def _largest(tensor: torch.Tensor, dims: list[int]) -> torch.Tensor:
+def largest_of(tensor: torch.Tensor, dims: list[int]) -> torch.Tensor:
     if tensor.numel() == 0:  # torch has no maximum of nothing
         return tensor.sum(dims, keepdim=True)
     largest: torch.Tensor = torch.linalg.vector_norm(tensor, torch.inf, dims, keepdim=True)

@@ -4,6 +4,7 @@ from . import workarounds as _workarounds
 from .checkpoints import full_state_dict, load_safetensors
 from .experts import MixtureOfExperts
 from .fp8 import quantize_weights
+from .fp8_training import train_in_fp8
 from .layers import ColumnParallelLinear, GatedMLP, RowParallelLinear
 from .plans import parallelize
 from .replicas import sum_gradients
@@ -24,6 +25,7 @@ __all__ = [
     "parallelize",
     "quantize_weights",
     "sum_gradients",
+    "train_in_fp8",
 ]
 
 _workarounds.install()

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from .. import functional
 from ..runtime.group import Group
 from .fp8 import Fp8Weight, quantized_operands
+from .fp8_training import gemms_of
 from .graph import Kind, mark
 from .lazy import Gathered, whole
 from .parameters import Loader, OnGroup, local
@@ -45,6 +46,7 @@ class Layout(OnGroup):
     own_rows: tuple[int, int] | None = None  # of a replicated weight, such as one key head's
     name: str = ""
     is_checked: bool = False
+    fp8_scaling: str | None = None  # if it trains in FP8
 
     def __post_init__(self) -> None:
         special = self.whole_features, self.returns_dtensor, self.returns_partial, self.own_rows
@@ -67,7 +69,7 @@ def layout_of(module: nn.Module) -> Layout | None:
 def linear(module: Any, input: torch.Tensor, sizes: Sizes = None) -> Any:
     """`sizes` is every rank's number of tokens, if they are not divided by `group.split`."""
     layout, parameters = module._layout, module._parameters
-    if layout.is_simple and not _is_grad_enabled() and not _is_compiling():
+    if layout.is_simple and not (_is_grad_enabled() or _is_compiling() or layout.fp8_scaling):
         # Decoding is bound by the host, so its path is as short as can be.
         weight = parameters.get("weight")
         if type(weight) is DTensor and type(input) is torch.Tensor and "bias" in parameters:
@@ -109,17 +111,18 @@ def multiply(modules: Sequence[Any], x: torch.Tensor, sizes: Sizes, **keywords: 
     pairs = [pair for module in modules for pair in _operands(module)]
     peers = group if dim is not None or layout.whole_features else None
     a, b = _transposed(x, [weight for weight, _ in pairs], peers, keywords)
+    gemms = gemms_of(modules)
     if any(bias is not None for _, bias in pairs):
         keywords["bias"] = [bias for _, bias in pairs]
     if dim is not None:
         _check_sequence_dim(x, group, dim)
         if sizes is None and not _is_compiling():
             sizes = functional.split_sizes(x, group, dim)
-        results = functional.all_gather_gemm(a, b, group, dim, sizes=sizes, **keywords)
+        results = gemms.all_gather_gemm(a, b, group, dim, sizes=sizes, **keywords)
     elif is_summed:
-        results = functional.gemm(a, b, **keywords)
+        results = gemms.gemm(a, b, **keywords)
     else:
-        results = functional.replicated_gemm(a, b, group, **keywords)
+        results = gemms.replicated_gemm(a, b, group, **keywords)
     takes = Kind.WHOLE if dim is None and not is_summed else Kind.PART
     return marked(results, layout, Kind.PART, takes, x)
 
@@ -146,17 +149,17 @@ def row(module: Any, x: torch.Tensor, sizes: Sizes, layout: Layout) -> Any:
     [(weight, bias)] = _operands(module)
     keywords: dict[str, Any] = {}
     a, [b] = _transposed(x, [weight], group, keywords)
-    keywords = {key: value[0] if type(value) is list else value for key, value in keywords.items()}
+    gemms = gemms_of([module])
     if dim is None and not layout.returns_partial:
-        result = functional.gemm_all_reduce(a, b, group, bias=bias, **keywords)
+        result = gemms.gemm_all_reduce(a, b, group, bias=bias, **keywords)
         return _finish(marked(result, layout, Kind.WHOLE, takes, given), layout, x)
     if bias is not None and bias.requires_grad:
         bias = functional.sum_gradient(bias, group)
     if dim is None:
-        result = functional.gemm(a, b, bias=None if bias is None else bias / group.size, **keywords)
+        result = gemms.gemm(a, b, bias=None if bias is None else bias / group.size, **keywords)
         return _finish(result, layout, x)
     _check_sequence_dim(x, group, dim)
-    result = functional.gemm_reduce_scatter(a, b, group, dim, sizes=sizes, bias=bias, **keywords)
+    result = gemms.gemm_reduce_scatter(a, b, group, dim, sizes=sizes, bias=bias, **keywords)
     return _finish(marked(result, layout, Kind.PART, takes, given), layout, x)
 
 
@@ -222,8 +225,8 @@ def _own(module: Any, name: str) -> Any:
 
 def _transposed(
     x: torch.Tensor, weights: list[Any], peers: Group | None, keywords: dict[str, Any]
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """The operands `a` and `b`. The scales of FP8 ones are added to `keywords`."""
+) -> tuple[Any, list[Any]]:
+    """The operands `a` and `b`. FP8 ones add the result's dtype to `keywords`."""
     if any(isinstance(weight, Fp8Weight) for weight in weights):
         return quantized_operands(x, weights, peers, keywords)
     return x, [weight.t() for weight in weights]

@@ -9,6 +9,8 @@ from torch import nn
 from ..gemms.quantization import quantize
 from ..runtime.group import Group
 from ..spec.dtypes import DTYPES, is_supported
+from ..spec.quantized import Quantized
+from ..spec.spec import check_choice
 from .parameters import local
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -46,13 +48,13 @@ class Fp8Weight(nn.Module):
 
 def quantized_operands(
     x: torch.Tensor, weights: Sequence[Any], peers: Group | None, keywords: dict[str, Any]
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """`a` and `b`. Their scales are added to `keywords`, and `peers` share any error."""
+) -> tuple[Quantized, list[Quantized]]:
+    """`a` and `b`. The result's dtype is added to `keywords`, and `peers` share any error."""
     try:
         for weight in weights:
             if not isinstance(weight, Fp8Weight) or weight.scaling != weights[0].scaling:
                 raise ValueError("weights that share an input must be quantized together")
-        a, keywords["a_scale"] = quantize(x, INPUT_SCALINGS[weights[0].scaling])
+        a = quantize(x, INPUT_SCALINGS[weights[0].scaling])
         if x.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 "a layer with FP8 weights has no backward pass, but its input requires grad; "
@@ -64,9 +66,8 @@ def quantized_operands(
         peers.runtime.reject(error)
     kind = x.device.type
     is_autocast = torch.is_autocast_enabled(kind)
-    keywords["b_scale"] = [weight.b_scale for weight in weights]
     keywords["out_dtype"] = torch.get_autocast_dtype(kind) if is_autocast else x.dtype
-    return a, [weight.b for weight in weights]
+    return a, [Quantized(weight.b, weight.b_scale) for weight in weights]
 
 
 def quantize_weights(model: Model, scaling: str = "row") -> Model:
@@ -75,11 +76,20 @@ def quantize_weights(model: Model, scaling: str = "row") -> Model:
     `scaling` is `"tensor"`, `"row"` or `"128x128"`. The layers then quantize their inputs, and have
     no backward pass and no `state_dict`. If this raises, the model is unchanged.
     """
+    check_choice("scaling", scaling, tuple(INPUT_SCALINGS))
+    layers = linear_layers(model)
+    for name, layer in layers.items():
+        _check(name, layer, scaling)
+    for layer in layers.values():
+        if not isinstance(weights_of(layer)[0], Fp8Weight):
+            _convert(layer, scaling)
+    return model
+
+
+def linear_layers(model: nn.Module) -> dict[str, Any]:
+    """The column and row layers that may run in FP8, by name."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    if scaling not in tuple(INPUT_SCALINGS):
-        choices = ", ".join(map(repr, INPUT_SCALINGS))
-        raise ValueError(f"scaling must be one of {choices}, not {scaling!r}")
     # A language model's head decides the token, and is often its embedding too.
     head = getattr(model, "get_output_embeddings", lambda: None)()
     layers = {
@@ -89,20 +99,15 @@ def quantize_weights(model: Model, scaling: str = "row") -> Model:
     }
     if not layers:
         raise ValueError(f"{type(model).__name__} has no parallel layers; call parallelize first")
-    for name, layer in layers.items():
-        _check(name, layer, scaling)
-    for layer in layers.values():
-        if not isinstance(_weights(layer)[0], Fp8Weight):
-            _convert(layer, scaling)
-    return model
+    return layers
 
 
-def _weights(layer: Any) -> list[Any]:
+def weights_of(layer: Any) -> list[Any]:
     return list(layer.weight) if isinstance(layer.out_features, list | tuple) else [layer.weight]
 
 
 def _check(name: str, layer: nn.Module, scaling: str) -> None:
-    for weight in _weights(layer):
+    for weight in weights_of(layer):
         if isinstance(weight, Fp8Weight):
             if weight.scaling != scaling:
                 raise ValueError(f"{name} is already quantized, with scaling={weight.scaling!r}")
@@ -114,11 +119,12 @@ def _check(name: str, layer: nn.Module, scaling: str) -> None:
 
 @torch.no_grad()
 def _convert(layer: Any, scaling: str) -> None:
-    parts = [local(weight) for weight in _weights(layer)]
+    parts = [local(weight) for weight in weights_of(layer)]
     if rows := layer._layout.own_rows:
         parts = [part.narrow(0, *rows) for part in parts]
     weights = [Fp8Weight(part, scaling) for part in parts]
     del layer.weight
+    layer._layout.fp8_scaling = None
     is_list = isinstance(layer.out_features, list | tuple)
     layer.weight = nn.ModuleList(weights) if is_list else weights[0]
     layer.requires_grad_(False)  # or the bias would make the next layer's input require grad

@@ -126,7 +126,8 @@ class Operands(Call):
             raise ValueError("FP8 operands need a_scale and b_scale; distgemm.quantize makes them")
         if len(self._roles["b_scale"]) != len(self.bs):
             raise ValueError(f"b_scale must be a list of {len(self.bs)}, like b")
-        return encode_scales(self.frame, self.a, self.bs, a_scale, self._roles["b_scale"])
+        scales, is_local = (a_scale, self._roles["b_scale"]), self.spec.operation == "gemm"
+        return encode_scales(self.frame, self.a, self.bs, *scales, may_scale_columns=is_local)
 
     def _check_widths(self) -> Shape:
         widths, spec = tuple([b.shape[-1] for b in self.bs or [self.a]]), self.spec

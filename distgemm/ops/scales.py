@@ -14,29 +14,37 @@ def encode_scales(
     bs: Sequence[torch.Tensor],
     a_scale: torch.Tensor,
     b_scales: Sequence[tuple[str, torch.Tensor]],
+    *,
+    may_scale_columns: bool = False,
 ) -> Encoding:
-    """`b_scales` come with their names. `a_scale` keeps the leading dimensions of `a`."""
+    """`b_scales` come with their names. `a_scale` keeps the leading dimensions of `a`.
+
+    Only with `may_scale_columns` can each column of `b` have its own scales in blocks along K.
+    """
     for name, scale in [("a_scale", a_scale), *b_scales]:
         if scale.dtype != torch.float32:
             raise TypeError(f"{name} has dtype {scale.dtype}, but scales are float32")
     a_scale = _of_a(frame, a_scale, a)
     shaped = [_of_b(frame, name, scale, b) for (name, scale), b in zip(b_scales, bs, strict=True)]
     blocked = a_scale.shape[-1] > 1 or any(scale.shape[-2] > 1 for scale in shaped)
-    expanded = []
+    scales_columns, expanded = False, []
     for (name, _), scale, b in zip(b_scales, shaped, bs, strict=True):
-        *batches, depth, width = b.shape
-        if blocked:
-            if scale.shape[-1] > max(1, blocks_in(width)):
+        if blocked and scale.shape[-1] > max(1, blocks_in(b.shape[-1])):
+            scales_columns = True
+            if not may_scale_columns:
                 raise ValueError(
-                    f"{name} has a scale for each column, which does not go with scales in blocks "
-                    "along K; give one for the tensor, or one for each 128x128 block"
+                    f"{name} has a scale for each column, which goes with scales in blocks along K "
+                    "only in gemm; give one for the tensor, or one for each 128x128 block"
                 )
-            depth, width = blocks_in(depth), blocks_in(width)
-        elif scale.shape[-1] not in (1, width):  # one row of blocks is a scale for each column
+    for scale, b in zip(shaped, bs, strict=True):
+        *batches, depth, width = b.shape
+        if blocked and not scales_columns:
+            width = blocks_in(width)
+        elif scale.shape[-1] not in (1, width):  # a block's scale is that of each of its columns
             scale = frame.repeated(scale, SCALE_BLOCK, -1)[..., :width]
-        expanded.append(scale.expand(*batches, depth if blocked else 1, width))
-    count = blocks_in(a.shape[-1]) if blocked else 1
-    return Encoding(a_scale.expand(*a.shape[:-1], count), tuple(expanded), blocked)
+        expanded.append(scale.expand(*batches, blocks_in(depth) if blocked else 1, width))
+    a_scale = a_scale.expand(*a.shape[:-1], blocks_in(a.shape[-1]) if blocked else 1)
+    return Encoding(a_scale, tuple(expanded), blocked, scales_columns=scales_columns)
 
 
 def _of_a(frame: Frame, scale: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
@@ -60,10 +68,11 @@ def _of_b(frame: Frame, name: str, scale: torch.Tensor, b: torch.Tensor) -> torc
         return scale.view([1] * b.dim())
     if scale.shape == (*batches, width):
         return scale[..., None, :]
-    if scale.shape not in (columns, blocks, (*batches, 1, 1)):
+    lines = (*batches, blocks_in(depth), width)
+    if scale.shape not in (columns, lines, blocks, (*batches, 1, 1)):
         raise ValueError(
             f"{name} has shape {tuple(scale.shape)}, but must have one element, or shape {columns} "
-            f"for columns, or {blocks} for {SCALE_BLOCK}x{SCALE_BLOCK} blocks; "
-            "for a Linear, pass scale.T"
+            f"for columns, {lines} for {SCALE_BLOCK}x1 blocks, or {blocks} for "
+            f"{SCALE_BLOCK}x{SCALE_BLOCK} blocks; for a Linear, pass scale.T"
         )
     return scale if scale.shape[-2] else frame.full((*batches, 1, 1), 1, scale.dtype)  # K is 0

@@ -17,8 +17,8 @@ class Encoding(NamedTuple):
     """The tuples are empty or have an entry for each `b`.
 
     Scales are expanded to `[M, 1]` and `[1, N]`, or if `blocked`, to `[M, K / 128]` and
-    `[K / 128, N / 128]`. A `compressed` b holds only its shape. `offsets` end the groups: of rows
-    if `b` is a batch, and otherwise of K.
+    `[K / 128, N / 128]`, which `scales_columns` makes `[K / 128, N]`. A `compressed` b holds only
+    its shape. `offsets` end the groups: of rows if `b` is a batch, and otherwise of K.
     """
 
     a_scale: torch.Tensor | None = None
@@ -26,11 +26,14 @@ class Encoding(NamedTuple):
     blocked: bool = False
     compressed: tuple[torch.Tensor, ...] = ()
     offsets: torch.Tensor | None = None
+    scales_columns: bool = False
 
     @property
     def column_grain(self) -> int:
         """A part of `b` must start at a multiple of this."""
-        return SCALE_BLOCK if self.blocked else SPARSE_BLOCK if self.compressed else 1
+        if self.blocked and not self.scales_columns:
+            return SCALE_BLOCK
+        return SPARSE_BLOCK if self.compressed else 1
 
     def within(self, rows: slice, columns: slice) -> "Encoding":
         if self is PLAIN:

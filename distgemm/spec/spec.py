@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, TypedDict, TypeVar
 import torch
 
 from .activations import ACTIVATIONS
+from .quantized import Quantized
 from .sparse import SparseWeight
 
 Shape = tuple[int, ...]
 Tensors = torch.Tensor | Sequence[torch.Tensor]
-Weight = torch.Tensor | SparseWeight
+Operand = torch.Tensor | Quantized
+Weight = Operand | SparseWeight
 Weights = Weight | Sequence[Weight]
 Value = TypeVar("Value")
 

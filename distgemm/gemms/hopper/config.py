@@ -72,6 +72,7 @@ class Variant(NamedTuple):
     c_type: str | None = None
     form: Form = "dense"
     b_dtype: str | None = None  # if it is not `dtype`, as only FP8 allows
+    scales_columns: bool = False  # a block-scaled b has 128x1 blocks
     grouping: Grouping | None = None
     reports_amax: bool = False
 
@@ -172,7 +173,7 @@ class KernelConfig:
     @cached_property
     def _columns_per_scale(self) -> int:
         """So many neighbours always lie in one block, wherever the tile is."""
-        blocked = self.variant.form == "block-scaled"
+        blocked = self.variant.form == "block-scaled" and not self.variant.scales_columns
         return math.gcd(self.output_columns, _SCALE_BLOCK) if blocked else 1
 
     @cached_property

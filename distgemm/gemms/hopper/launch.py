@@ -82,6 +82,7 @@ def variant_of(
         c_type=None if epilogue.c is None else name_of(epilogue.c.dtype),
         form=form_of(dtype, encoding.blocked, bool(encoding.compressed)),
         b_dtype=None if bs[0].dtype == a.dtype else name_of(bs[0].dtype),
+        scales_columns=encoding.scales_columns,
         grouping=_grouping(bs, encoding),
         reports_amax=epilogue.amax is not None,
     )
