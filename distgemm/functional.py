@@ -6,8 +6,8 @@ from typing import Any, Unpack
 import torch
 
 from .autograd import experts as _experts
+from .autograd import fp8_results, replicas
 from .autograd import gradients as gradients  # registers them
-from .autograd import replicas
 from .autograd.dispatch import apply
 from .autograd.replicas import shard as shard
 from .autograd.replicas import sum_gradient as sum_gradient
@@ -17,7 +17,7 @@ from .ops.local import OFFSETS_RULE
 from .ops.table import LOCAL
 from .runtime.group import Group, check_group
 from .spec.activations import ACTIVATIONS
-from .spec.dtypes import DTYPES
+from .spec.dtypes import DTYPES, is_fp8
 from .spec.quantized import Quantized, unpack
 from .spec.sparse import SparseWeight
 from .spec.spec import NO_WEIGHT, Keywords, Operand, Weight, Weights, check_sizes, describe
@@ -45,12 +45,21 @@ def _call(
             first = b[0] if isinstance(b, _LISTS) and b else b
             a = autocast(a, first.dtype if isinstance(first, SparseWeight) else None)
             b = autocast(b)
+        fp8 = None
+        if keywords and (keywords.get("out_scaling") or is_fp8(keywords.get("out_dtype"))):
+            fp8, keywords = keywords.get("out_dtype"), fp8_results.wide_keywords(keywords)
         spec, tensors = describe(operation, a, b, keywords, options, others)
+        if fp8 is not None:
+            fp8_results.refuse_gradients(spec, tensors)
     except (TypeError, ValueError) as error:
         if group is None or operation in LOCAL or torch.compiler.is_compiling():
             raise
         group.runtime.reject(error)
-    results = apply(spec, tensors, group)
+    results = (
+        apply(spec, tensors, group)
+        if fp8 is None
+        else fp8_results.apply_as(fp8, spec, tensors, group)
+    )
     if len(results) == 1 and not isinstance(b, _LISTS):
         return results[0]
     if spec.eps is not None:
@@ -89,8 +98,9 @@ def gemm(
     `activation="swiglu"` turns `b=[gate, up]` into `silu(a @ gate) * (a @ up)`. With
     `return_preactivations` that returns `(result, a @ gate, a @ up)`.
 
-    Keywords: `bias`, `c`, `alpha`, `beta`, `activation`, `out`, `out_dtype`, `amax`, and for FP8
-    operands `a_scale` and `b_scale`. `b` may come from `sparsify`.
+    Keywords: `bias`, `c`, `alpha`, `beta`, `activation`, `out`, `out_dtype`, `amax`, for FP8
+    operands `a_scale` and `b_scale`, and for FP8 results `out_scaling`. The operands may come from
+    `quantize`, and `b` from `sparsify`.
     """
     options = {"return_preactivations": True} if return_preactivations else {}
     first = b[0] if isinstance(b, _LISTS) and b else b
@@ -113,6 +123,8 @@ def _of_vectors(
     def widened(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.unsqueeze(max(missing, -1 - tensor.dim()))
 
+    if keywords.get("out_scaling") is not None:
+        raise ValueError("an FP8 result needs matrices; give the vector a second dimension")
     if missing == -1 and keywords.get("bias") is not None:
         raise ValueError("a vector b gives a result with no columns for a bias; pass it as c")
     a, b = (a, each(widened, b)) if missing == -1 else (a[None], b)

@@ -118,7 +118,7 @@ struct GemmArguments {
     Destination d[kMaxPanels];
     Epilogue epilogue;
     Tables tables;
-    Matrix a_scale;
+    Matrix a_scale, d_scale;     // the latter of an FP8 result
     Matrix b_sides[kMaxPanels];  // each b's scales, or its sparse blocks
     const int* offsets;          // the end of each group, within `grouped_extent`
     int groups, grouped_extent;

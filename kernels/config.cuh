@@ -16,6 +16,7 @@ constexpr bool kGated = kActivation == kSwiglu;  // half of a tile's columns gat
 constexpr bool kKeepsPreactivations = DG_KEEPS_PREACTIVATIONS;
 constexpr bool kHasBias = DG_HAS_BIAS, kHasC = DG_HAS_C, kReportsAmax = DG_REPORTS_AMAX;
 constexpr Type kCType = DG_C_TYPE;
+constexpr int kQuantizedTo = DG_QUANTIZED_TO;  // an Fp8, to which kOutput is then scaled, or -1
 
 constexpr int kTileM = DG_TILE_M, kTileN = DG_TILE_N;
 constexpr int kTileK = kHasScales ? 128 : 64;  // 128 bytes

@@ -6,6 +6,7 @@
 #pragma once
 #include "activations.cuh"
 #include "boxes.cuh"
+#include "quantized_result.cuh"
 #include "tiles.cuh"
 
 DG_INLINE int across(int i) { return lane() / 4 + 8 * (i / 2 % 2); }
@@ -140,7 +141,10 @@ struct ResultWriter {
 
     template <class Value>
     DG_INLINE void write_strip(int output, const Tile& tile, int strip, Value value) {
-        if constexpr (kHeldBoxes > 0) {
+        if constexpr (kQuantizedTo >= 0) {
+            write_quantized<Fp8(kQuantizedTo)>(arguments, tile.row + strip_row(team_warp, strip),
+                                               tile.column, value);
+        } else if constexpr (kHeldBoxes > 0) {
             holds_tile = true, held_tile = tile;
 #pragma unroll
             for (int i = 0; i < kStoredColumns / 4; ++i)

@@ -1,5 +1,6 @@
 """FP8 and sparse operands of small integers, with scales that keep every result exact."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -44,3 +45,13 @@ def scales(a, *bs):
         return {}
     b_scales = [b.scale for b in bs]
     return {"a_scale": a.scale, "b_scale": b_scales if len(bs) > 1 else b_scales[0]}
+
+
+def assert_quantized(result, wide, dtype=E4M3, scaling="1x128"):
+    """`result` has the bits that torch's division gives on a CPU, where it is exact."""
+    values, scale = dg.quantize(wide.cpu(), scaling, dtype=dtype)
+    assert isinstance(result, dg.Quantized)
+    assert result.values.dtype == dtype
+    same = functools.partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
+    same(result.scale.cpu(), scale)
+    same(result.values.float().cpu(), values.float())

@@ -11,6 +11,7 @@ MAX_OUTPUTS = MAX_PANELS + 2
 
 TYPES = ("bfloat16", "float16", "float32")
 FP8_TYPE = len(TYPES)
+FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")  # as in kernels/fp8.cuh
 
 _Pointer = c_uint64
 _TensorMap = c_uint64 * 16
@@ -114,7 +115,7 @@ class GemmArguments(ctypes.Structure):
             ("d", Destination * MAX_PANELS),
             ("epilogue", Epilogue),
             ("tables", Tables),
-            ("a_scale", Matrix),
+            *_all(Matrix, "a_scale d_scale"),
             ("b_sides", Matrix * MAX_PANELS),
             ("offsets", _Pointer),
             *_all(c_int, "groups grouped_extent"),

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
-from ..spec.dtypes import FP8_DTYPES, name_of
+from ..spec.dtypes import name_of
 from ..spec.encoding import blocks_in
 from ..spec.quantized import Quantized
-from .arguments import FP8_TYPE, TYPES, CastArguments
+from .arguments import FP8_TYPE, FP8_TYPES, TYPES, CastArguments
 from .driver import Device, Kernel, get_device, load_module
 from .jit import Recipe, cached_cubin
 from .launch import Launch
@@ -21,7 +21,7 @@ def recipe(source: str, fp8: str, scaling: str, capability: tuple[int, int] = (9
     """An FP8 `source` has the type of the result."""
     macros = {
         "TYPE": f"Type({FP8_TYPE if source == fp8 else TYPES.index(source)})",
-        "FP8": f"Fp8({list(FP8_DTYPES).index(fp8)})",
+        "FP8": f"Fp8({FP8_TYPES.index(fp8)})",
         "SCALING": _SCALINGS.index(scaling),
     }
     return Recipe("cast.cu", tuple(macros.items()), "sm_{}{}".format(*capability))

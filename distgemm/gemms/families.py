@@ -35,12 +35,21 @@ class Family(ABC):
         """Adds the steps of a local GEMM."""
         matrices = matrices.without_empty_outputs()
         a, bs, outputs, epilogue, *_ = matrices
-        if outputs and bs:
+        if outputs and epilogue.out_scale is not None and not self._quantizes(sms, matrices):
+            from .quantization import quantized_afterwards
+
+            with quantized_afterwards(frame, matrices) as wide:
+                self._bind(gpu, sms, frame, wide)
+        elif outputs and bs:
             self._bind(gpu, sms, frame, matrices)
         elif outputs and epilogue.is_identity:
             frame.copy(outputs[0], a)
         elif outputs:
             frame.call(type(epilogue).apply_to_sum, epilogue, a[None], outputs[0])
+
+    def _quantizes(self, sms: int, matrices: "Matrices") -> bool:
+        """Whether its own epilogue should make this FP8 result."""
+        return False
 
     @abstractmethod
     def _bind(self, gpu: "Device | None", sms: int, frame: "Frame", matrices: "Matrices") -> None:
@@ -57,6 +66,18 @@ class Hopper(Family):
     @functools.lru_cache(maxsize=64)  # noqa: B019
     def estimate(self, variant: Variant, shape: Shape, sms: int) -> float:
         return choice.estimate(self.configs(variant, shape, sms)[0], shape, sms)
+
+    def _quantizes(self, sms: int, matrices: "Matrices") -> bool:
+        """A tile must hold whole blocks, which with few rows leaves too many SMs idle."""
+        from .hopper import local
+
+        _, _, shape, variant = local.case_of("", sms, matrices)
+        traffic = 3 * shape.rows * shape.columns[0]
+        separate = self.estimate(variant._replace(output=variant.rounded), shape, sms)
+        separate += self.launch_seconds + traffic / self.memory_bandwidth(sms)
+        return bool(self.configs(variant, shape, sms)) and (
+            self.estimate(variant, shape, sms) <= separate
+        )
 
     def _bind(self, gpu: "Device | None", sms: int, frame: "Frame", matrices: "Matrices") -> None:
         from .hopper import local

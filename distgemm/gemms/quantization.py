@@ -1,10 +1,15 @@
 """Makes FP8 operands and their scales."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 
-from ..spec.dtypes import DTYPES, FP8_DTYPES, is_fp8, is_supported
+from ..spec.dtypes import DTYPES, FP8_DTYPES, is_fp8, is_supported, result_dtype
 from ..spec.encoding import SCALE_BLOCK, blocks_in
+from ..spec.frame import Frame
+from ..spec.matrices import Matrices
 from ..spec.quantized import Quantized
 
 _SCALINGS = ("tensor", "row", "1x128", "128x128")
@@ -41,6 +46,28 @@ def quantize(
     scale = _scale(largest_of(blocks, [-3, -1]), dtype)
     values = _divide(blocks, scale, dtype).flatten(-2).flatten(-3, -2)
     return Quantized(_without_padding(values, tensor.shape), scale.squeeze((-3, -1)))
+
+
+@contextlib.contextmanager
+def quantized_afterwards(frame: Frame, matrices: Matrices) -> Iterator[Matrices]:
+    """Gives a product with an FP8 result a wide one, and then adds the step that quantizes it."""
+    (values,), epilogue = matrices.outputs, matrices.epilogue
+    assert epilogue.out_scale is not None
+    wide = frame.empty(values.shape, result_dtype(matrices.a.dtype))
+    yield matrices._replace(outputs=[wide], epilogue=epilogue._replace(out_scale=None))
+    frame.call(_quantize_into, wide, Quantized(values, epilogue.out_scale))
+
+
+def _quantize_into(matrix: torch.Tensor, target: Quantized) -> None:
+    values, scales = target.values, target.scale.mT
+    if matrix.is_cuda and values.is_contiguous() and scales.is_contiguous():
+        from ..cuda import quantize as kernel
+
+        if kernel.suits(matrix):
+            kernel.launch(matrix, values, scales, blocked=True)
+            return
+    for part, source in zip(target, quantize(matrix, "1x128", dtype=values.dtype), strict=True):
+        part.copy_(source)
 
 
 def quantize_by(tensor: torch.Tensor, largest: torch.Tensor, dtype: torch.dtype) -> Quantized:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from .. import functional
-from .forward import Layout, can_share_input, is_hooked, layout_of, marked, multiply
+from .forward import Layout, can_share_input, is_hooked, keywords_for, layout_of, marked, multiply
 from .graph import Kind
 
 _GATED = {"swiglu": F.silu}  # the activations that a GEMM can apply to its gate
@@ -49,7 +49,8 @@ def _gated_mlp(mlp: Any, *arguments: Any, **keywords: Any) -> Any:
     is_plain = can_share_input(gate) and can_share_input(up) and not is_hooked(activation)
     if not is_plain or keywords or len(arguments) != 1:
         return type(mlp).forward(mlp, *arguments, **keywords)
-    return down(multiply([gate, up], arguments[0], None, activation=mlp._activation))
+    keywords = keywords_for(down, gate, arguments[0])
+    return down(multiply([gate, up], arguments[0], None, activation=mlp._activation, **keywords))
 
 
 def install_style(model: nn.Module, style: str, layout: Layout) -> None:

@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from .. import functional
 from ..runtime.group import Group
-from .fp8 import Fp8Weight, quantized_operands
+from ..spec.quantized import Quantized
+from .fp8 import Fp8Weight, block_results, quantized_operands
 from .fp8_training import gemms_of
 from .graph import Kind, mark
 from .lazy import Gathered, whole
@@ -150,6 +151,8 @@ def row(module: Any, x: torch.Tensor, sizes: Sizes, layout: Layout) -> Any:
     keywords: dict[str, Any] = {}
     a, [b] = _transposed(x, [weight], group, keywords)
     gemms = gemms_of([module])
+    if isinstance(x, Quantized):  # from the epilogue of the layer before
+        given = x = x.values
     if dim is None and not layout.returns_partial:
         result = gemms.gemm_all_reduce(a, b, group, bias=bias, **keywords)
         return _finish(marked(result, layout, Kind.WHOLE, takes, given), layout, x)
@@ -262,6 +265,8 @@ def marked(result: Any, layout: Layout, kind: Kind, takes: Kind, *inputs: torch.
     """Marks the result in the graph. The layer's first backward pass then checks that graph."""
     if _is_compiling() or not _is_grad_enabled() or layout.group.size == 1:
         return result
+    if isinstance(result, Quantized):  # which has no gradient
+        return result
     node = (result[0] if isinstance(result, list) else result).grad_fn
     if not layout.is_checked and node is not None:
 
@@ -290,6 +295,16 @@ def can_share_input(module: nn.Module) -> bool:
     """Whether `multiply` can stand in for calling it. A wrapper or a hook would be skipped."""
     layout = getattr(module, "_layout", None)
     return layout is not None and layout.is_column and not is_hooked(module)
+
+
+def keywords_for(consumer: Any, producer: Any, x: Any) -> dict[str, Any]:
+    """Makes the producer's GEMM quantize its result, if the row layer after it would."""
+    layout = layout_of(consumer)
+    if layout is None or layout.is_column or layout.whole_features or is_hooked(consumer):
+        return {}
+    if getattr(consumer.forward, "__func__", None) is not linear:
+        return {}
+    return block_results(consumer._modules.get("weight"), producer._modules.get("weight"), x)
 
 
 def gathered(

@@ -47,13 +47,17 @@ class Fp8Weight(nn.Module):
 
 
 def quantized_operands(
-    x: torch.Tensor, weights: Sequence[Any], peers: Group | None, keywords: dict[str, Any]
+    x: Any, weights: Sequence[Any], peers: Group | None, keywords: dict[str, Any]
 ) -> tuple[Quantized, list[Quantized]]:
     """`a` and `b`. The result's dtype is added to `keywords`, and `peers` share any error."""
+    bs = [
+        Quantized(weight.b, weight.b_scale) for weight in weights if isinstance(weight, Fp8Weight)
+    ]
+    if isinstance(x, Quantized):
+        return x, bs
     try:
-        for weight in weights:
-            if not isinstance(weight, Fp8Weight) or weight.scaling != weights[0].scaling:
-                raise ValueError("weights that share an input must be quantized together")
+        if len(bs) < len(weights) or len({weight.scaling for weight in weights}) > 1:
+            raise ValueError("weights that share an input must be quantized together")
         a = quantize(x, INPUT_SCALINGS[weights[0].scaling])
         if x.requires_grad and torch.is_grad_enabled():
             raise ValueError(
@@ -64,10 +68,23 @@ def quantized_operands(
         if peers is None or torch.compiler.is_compiling():
             raise
         peers.runtime.reject(error)
+    keywords.setdefault("out_dtype", result_dtype_for(x))
+    return a, bs
+
+
+def result_dtype_for(x: torch.Tensor) -> torch.dtype:
     kind = x.device.type
-    is_autocast = torch.is_autocast_enabled(kind)
-    keywords["out_dtype"] = torch.get_autocast_dtype(kind) if is_autocast else x.dtype
-    return a, [Quantized(weight.b, weight.b_scale) for weight in weights]
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
+def block_results(consumer: object, producer: object, x: object) -> dict[str, Any]:
+    """The keywords for an FP8 result, where it has the bits that the consumer would give it."""
+    if not (isinstance(consumer, Fp8Weight) and isinstance(producer, Fp8Weight)):
+        return {}
+    if consumer.scaling != "128x128" or not isinstance(x, torch.Tensor):
+        return {}
+    is_bf16 = result_dtype_for(x) == torch.bfloat16  # to which an epilogue rounds FP8 products
+    return {"out_dtype": torch.float8_e4m3fn, "out_scaling": "1x128"} if is_bf16 else {}
 
 
 def quantize_weights(model: Model, scaling: str = "row") -> Model:

@@ -116,7 +116,11 @@ def _forward(tensors: Tensors, *fields: Any) -> list[torch.Tensor]:
     """From the input, weights and biases, to the results and what the backward pass needs."""
     layer = Layer(*fields)
     x, weights, biases = tensors[0], tensors[1 : 1 + layer.weights], tensors[1 + layer.weights :]
-    recipe, rows, gathers = RECIPES[layer.scaling], _as_rows(x), layer.operation == "all_gather_gemm"
+    recipe, rows, gathers = (
+        RECIPES[layer.scaling],
+        _as_rows(x),
+        layer.operation == "all_gather_gemm",
+    )
     largest = layer.largest_among_ranks(rows) if gathers else None
     sides = True, bool(layer.needs_weights) and not gathers
     cast = casts.cast([rows], 0, recipe.input, sides, largest)

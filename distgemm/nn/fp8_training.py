@@ -10,7 +10,7 @@ from .. import functional
 from ..runtime.group import Group
 from ..spec.dtypes import DTYPES, is_supported
 from ..spec.spec import check_choice, check_sizes
-from .fp8 import Fp8Weight, Model, linear_layers, weights_of
+from .fp8 import Fp8Weight, Model, linear_layers, result_dtype_for, weights_of
 from .fp8_linear import RECIPES, Layer, Tensors, fp8_linear
 
 
@@ -101,7 +101,7 @@ class Fp8Gemms:
             if operation in ("gemm", "replicated_gemm") or torch.compiler.is_compiling():
                 raise
             group.runtime.reject(error)
-        kind, records = x.device.type, torch.is_grad_enabled()
+        records = torch.is_grad_enabled()
         layer = Layer(
             operation if group.size > 1 else "gemm",
             id(group),
@@ -109,7 +109,7 @@ class Fp8Gemms:
             list(sizes),
             len(weights),
             activation,
-            torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype,
+            result_dtype_for(x),
             self.scaling,
             self.keeps_weights,
             records and x.requires_grad,

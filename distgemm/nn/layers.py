@@ -10,7 +10,7 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 
 from .. import functional
 from ..runtime.group import Group, check_group
-from .forward import Layout, Sizes, can_share_input, install, linear, multiply
+from .forward import Layout, Sizes, can_share_input, install, keywords_for, linear, multiply
 from .parameters import Loader, local, own_part, shell, wrap
 
 Device = torch.device | str | int | None
@@ -254,7 +254,8 @@ class GatedMLP(nn.Module):
         """`sizes` is every rank's number of tokens, if they are not divided by `group.split`."""
         gate, up = self.gate_proj, self.up_proj
         if can_share_input(gate) and can_share_input(up):
-            hidden = multiply([gate, up], x, sizes, activation="swiglu")
+            keywords = keywords_for(self.down_proj, gate, x)
+            hidden = multiply([gate, up], x, sizes, activation="swiglu", **keywords)
         else:
             hidden = F.silu(gate(x, sizes)) * up(x, sizes)
         result: torch.Tensor = self.down_proj(hidden, sizes)

@@ -34,6 +34,7 @@ def shard_shape(shape: Sequence[int], dim: int) -> tuple[object, ...]:
 
 
 class AllGatherGemm(Operands):
+    quantizes = True
     _folding = Folding()
 
     def check(self) -> None:

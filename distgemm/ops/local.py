@@ -13,7 +13,7 @@ from .results import Folding, Results
 
 
 class Gemm(Operands):
-    batched = True
+    batched = quantizes = True
 
     _folding = Folding()
     _leading: Shape  # the results' dimensions before the last

@@ -21,7 +21,7 @@ from ..spec.encoding import PLAIN, Encoding
 from ..spec.frame import Allocation, Frame, misalignment
 from ..spec.signature import Messages, Shared
 from ..spec.spec import Layout, Shape, Spec, check_choice, having, index_in
-from .scales import encode_scales
+from .scales import empty_scale, encode_scales
 
 # Asking whether all ranks have the memory takes another exchange, which such calls do not notice.
 LARGE_BYTES = 64 << 20
@@ -44,6 +44,7 @@ class Operands(Call):
     """A call's tensors, as placeholders. An operation that multiplies nothing has no `bs`."""
 
     batched = False
+    quantizes = False  # whether its epilogue can give an FP8 result
     any_dtype = ""  # the argument whose dtype the operation checks itself
 
     def __init__(self, spec: Spec, layouts: Sequence[Layout], site: Site) -> None:
@@ -162,7 +163,7 @@ class Operands(Call):
     def _check_out_dtype(self) -> torch.dtype:
         if (out_dtype := self.spec.out_dtype) is None:
             out_dtype = self.outs[0].dtype if self.outs else result_dtype(self.a.dtype)
-        elif not is_supported(out_dtype):
+        elif not (is_supported(out_dtype) or (is_fp8(out_dtype) and self.quantizes)):
             raise TypeError(f"out_dtype is {out_dtype!r}; use one of {', '.join(DTYPES)}")
         for out in self.outs:
             if out.dtype != out_dtype:
@@ -281,4 +282,5 @@ def empty_results(
     if ACTIVATIONS[spec.activation].gated:
         widths = [widths[0]] * (3 if spec.return_preactivations else 1)
     dtype = spec.out_dtype or result_dtype(a.dtype)
-    return [a.new_empty((*leading, width), dtype=dtype) for width in widths]
+    results = [a.new_empty((*leading, width), dtype=dtype) for width in widths]
+    return [*results, empty_scale(results[0])] if is_fp8(dtype) else results

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 import torch
 
+from ..spec.dtypes import is_fp8
 from ..spec.epilogue import Epilogue
-from ..spec.frame import Frame
+from ..spec.frame import Allocation, Frame
 from ..spec.spec import Shape
 from .operands import Operands
+from .scales import empty_scale
 
 
 class Folding(NamedTuple):
@@ -72,6 +74,11 @@ class Results:
         encoding = call.encoding
         if encoding.a_scale is not None:
             encoding = encoding._replace(a_scale=folding.fold(frame, encoding.a_scale))
+        out_scale = None
+        if is_fp8(call.out_dtype):
+            like = empty_scale(self.tensors[0])
+            scale = frame.empty_strided(Allocation(like.shape, like.stride(), like.dtype))
+            self.tensors, out_scale = [*self.tensors, scale], self.matrix_for(scale)
         self._amax = amax = call.amax
         if spec.return_amax or (amax is not None and aliased[-1]):
             self._amax = amax = frame.empty((), torch.float32)
@@ -80,7 +87,9 @@ class Results:
             amax = amax.view(1, 1)
         c = None if call.c is None else folding.fold(frame, call.c)
         beta = 1.0 if spec.beta is None else spec.beta
-        self.epilogue = Epilogue(spec.alpha, beta, c, call.biases, spec.activation, amax, encoding)
+        self.epilogue = Epilogue(
+            spec.alpha, beta, c, call.biases, spec.activation, amax, encoding, out_scale
+        )
 
     def matrix_for(self, tensor: torch.Tensor, must_stand_in: bool = False) -> torch.Tensor:
         matrix = None if must_stand_in else self._folding.view(tensor)

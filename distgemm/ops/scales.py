@@ -47,6 +47,12 @@ def encode_scales(
     return Encoding(a_scale, tuple(expanded), blocked, scales_columns=scales_columns)
 
 
+def empty_scale(values: torch.Tensor) -> torch.Tensor:
+    """For 1x128 blocks of a result, laid out as `quantize` does."""
+    *leading, width = values.shape
+    return values.new_empty((blocks_in(width), *leading), dtype=torch.float32).movedim(0, -1)
+
+
 def _of_a(frame: Frame, scale: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
     rows, blocks = tuple(a.shape[:-1]), blocks_in(a.shape[-1])
     if scale.numel() == 1:

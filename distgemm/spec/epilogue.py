@@ -30,6 +30,7 @@ class Epilogue(NamedTuple):
     activation: str | None = None
     amax: torch.Tensor | None = None
     encoding: Encoding = PLAIN
+    out_scale: torch.Tensor | None = None  # receives the 1x128 scales of an FP8 result
 
     @property
     def gated(self) -> bool:
@@ -55,6 +56,7 @@ class Epilogue(NamedTuple):
             c=None if self.c is None else self.c[rows, columns],
             biases=tuple(None if bias is None else bias[columns] for bias in self.biases),
             encoding=self.encoding.within(rows, columns),
+            out_scale=None if self.out_scale is None else self.out_scale[rows],  # of whole rows
         )
 
     def apply(self, products: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:

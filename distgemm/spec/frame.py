@@ -65,7 +65,9 @@ class Frame:
         return tensor
 
     def empty_column_major(self, rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
-        layout = Allocation((rows, columns), (1, max(1, rows)), dtype)
+        return self.empty_strided(Allocation((rows, columns), (1, max(1, rows)), dtype))
+
+    def empty_strided(self, layout: Allocation) -> torch.Tensor:
         self.allocations.append(layout)
         return self.argument(layout, 0)
 

@@ -63,8 +63,9 @@ class Matrices(NamedTuple):
             frame.call(Norm.apply, self.norm, self.outputs[0])
 
     def results(self) -> Tensors:
-        """All that the call writes."""
-        every = (*self.outputs, self.gathered, self.epilogue.amax)
+        """All that the call writes. The scales of an FP8 result stand for it."""
+        scale = self.epilogue.out_scale
+        every = (*(self.outputs if scale is None else [scale]), self.gathered, self.epilogue.amax)
         return [tensor for tensor in every if tensor is not None]
 
 

@@ -32,6 +32,7 @@ class Keywords(TypedDict, total=False):
     activation: str | None
     out: Tensors | None
     out_dtype: torch.dtype | None
+    out_scaling: str | None
     a_scale: torch.Tensor | None
     b_scale: Tensors | None
     amax: torch.Tensor | None

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from distgemm.cuda import quantize, round_kernels, swiglu
+from distgemm.cuda import cast, quantize, round_kernels, swiglu
 from distgemm.cuda.arguments import TYPES
 from distgemm.cuda.jit import compile_recipe
 from distgemm.gemms.hopper.choice import TILINGS, configs_for
@@ -30,6 +30,9 @@ SAMPLED = [
     Variant("float8_e4m3fn", "float32", "scatter", form="scaled"),
     Variant("float8_e4m3fn", role="scatter", form="block-scaled"),
     Variant("float8_e4m3fn", form="block-scaled", grouping="rows", activation="swiglu"),
+    Variant("float8_e4m3fn", form="block-scaled", scales_columns=True),
+    Variant("float8_e4m3fn", "float8_e4m3fn", "gather", form="block-scaled", activation="swiglu"),
+    Variant(output="float8_e5m2", has_bias=True),
     Variant(grouping="rows", activation="swiglu", keeps_preactivations=True),
     Variant(a_k_major=False, b_k_major=False, grouping="depth"),
     Variant("float16", "float32", "scatter", form="sparse"),
@@ -83,6 +86,12 @@ def test_small_kernels_compile_for_any_gpu(sent_type, capability):
 def test_the_quantizing_kernel_compiles():
     assert not complaints(quantize.recipe("bfloat16", "float8_e4m3fn", False))
     assert not complaints(quantize.recipe("float16", "float8_e5m2", True, (8, 9)))
+
+
+def test_the_casting_kernels_compile():
+    assert not complaints(cast.recipe("bfloat16", "float8_e4m3fn", "1x128"))
+    assert not complaints(cast.recipe("float32", "float8_e4m3fn", "128x128"))
+    assert not complaints(cast.recipe("float8_e5m2", "float8_e5m2", "tensor", (8, 9)))
 
 
 @pytest.mark.parametrize("gathers", [False, True])

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import distgemm as dg
 from distgemm.spec.spec import Spec
-from tests.encoded import E4M3, E5M2, encode, scales
+from tests.encoded import E4M3, E5M2, Encoded, encode, scales
 from tests.exact import Numbers, assert_exact, product
 from tests.ops.test_gemm import ACTIVATIONS, assert_rounded, transposed
 from tests.ops.test_gemm import numbers as numbers
@@ -188,11 +188,53 @@ def test_every_shape_of_scale(numbers):
     b_blocks = [(s, spread(s, "128x128", b.shape)) for s in (blocks, blocks.contiguous())]
     for (a_scale, per_a), (b_scale, per_b) in [
         *itertools.product(whole_a + of_rows, whole_a + of_columns + b_blocks),
-        *itertools.product(a_blocks, whole_a + b_blocks),
+        *itertools.product(a_blocks, whole_a + b_blocks + of_columns),
     ]:
         result = dg.gemm(a, b, a_scale=a_scale, b_scale=b_scale, **EXACT)
         note = f"for scales of shapes {a_scale.shape} and {b_scale.shape}"
         assert_exact(result, (a.float() * per_a) @ (b.float() * per_b), note)
+
+
+def in_lines(numbers, columns, depth):
+    """A `b` with a scale for each 128x1 block."""
+    return Encoded(*(part.mT for part in encode(numbers, "block", columns, depth)))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(M, N, K), (2100, 4000, 1100), (M, N, 0)])
+def test_1x128_scales_on_both_operands(numbers, m, n, k):
+    for _ in range(2):
+        a, b = encode(numbers, "block", m, k), in_lines(numbers, n, k)
+        assert_exact(multiply(a, b), a.dense @ b.dense)
+
+
+def test_a_list_may_mix_narrow_and_wide_blocks(numbers):
+    a, wide = operands(numbers, "block")
+    bs = [in_lines(numbers, N, K), wide]
+    results = dg.gemm(a.values, [b.values for b in bs], **scales(a, *bs), **EXACT)
+    for result, b in zip(results, bs, strict=True):
+        assert_exact(result, a.dense @ b.dense)
+
+
+def test_only_gemm_takes_narrow_blocks():
+    a, b = (dg.quantize(torch.ones(shape), "1x128") for shape in [(4, 256), (1, 8, 256)])
+    with pytest.raises(ValueError, match="scales in blocks along K only in gemm"):
+        dg.grouped_gemm(a, b.mT, offs=torch.tensor([4], dtype=torch.int32))
+
+
+def test_quantized_operands_bring_their_scales():
+    numbers = Numbers(torch.device("cpu"))
+    x, weight = numbers(M, K) * 3, numbers(N, K)
+    a, b = dg.quantize(x, "1x128"), dg.quantize(weight, "128x128").mT
+    expected = dg.gemm(a.values, b.values, a_scale=a.scale, b_scale=b.scale)
+    compiled = torch.compile(lambda a, b: dg.gemm(a, b), fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu", torch.float16):
+        for result in (dg.gemm(a, b), *dg.gemm(a, [b, b]), compiled(a, b)):
+            assert_exact(result, expected)
+    for left, right in [(a, b.values), (a.values, b), (a, [b, b.values])]:
+        with pytest.raises(TypeError, match="a and every b must be"):
+            dg.gemm(left, right)
+    with pytest.raises(TypeError, match="take no a_scale or b_scale"):
+        dg.gemm(a, b, a_scale=a.scale)
 
 
 @pytest.mark.parametrize(("of_a", "of_b"), [(E5M2, E5M2), (E4M3, E5M2), (E5M2, E4M3)])
@@ -364,7 +406,6 @@ def trainable(tensor):
         (ValueError, "a_scale is on meta", lambda a, s: {"a_scale": s.to("meta")}),
         (ValueError, r"a_scale has shape \(1, 8\)", lambda a, s: {"a_scale": s.T}),
         (ValueError, "pass scale.T", lambda a, s: {"b_scale": s}),
-        (ValueError, "not go with scales in blocks", lambda a, s: {"a_scale": s.expand(8, 2)}),
         (ValueError, "b_scale must be a list of 2", lambda a, s: {"b": [a.T, a.T]}),
         (TypeError, "out_dtype is torch.float8", lambda a, s: {"out_dtype": E4M3}),
         (TypeError, "bias has dtype torch.float8", lambda a, s: {"bias": a[:, 0]}),

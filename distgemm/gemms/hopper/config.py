@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, get_args
 
-from ...cuda.arguments import TYPES
+from ...cuda.arguments import FP8_TYPES, TYPES
 from ...cuda.jit import Recipe
 from ...schedules.tiles import TILE_K, Grid
 from ...spec.activations import ACTIVATIONS, code_of
@@ -89,6 +89,15 @@ class Variant(NamedTuple):
         return ACTIVATIONS[self.activation].gated
 
     @property
+    def quantizes(self) -> bool:
+        return self.output in FP8_TYPES
+
+    @property
+    def rounded(self) -> str:
+        """The type to which the epilogue rounds, before it scales any FP8 result."""
+        return self.output if not self.quantizes else "bfloat16" if self.scaled else self.dtype
+
+    @property
     def output_size(self) -> int:
         return 4 if self.output == "float32" else 2
 
@@ -160,7 +169,8 @@ class KernelConfig:
     def _box_widths(self) -> list[int]:
         """In bytes, narrowest first. The wider ones overlap, so a link would carry more."""
         strip = self._stored_bytes // self.strips
-        narrowest = math.gcd(strip, 128)
+        # Scales for each column would cost wide boxes a stage.
+        narrowest = math.gcd(strip, 64 if self.variant.scales_columns else 128)
         widest = narrowest if self.variant.role == "scatter" else strip
         return [width for width in (16, 32, 64, 128) if narrowest <= width <= widest]
 
@@ -189,6 +199,7 @@ class KernelConfig:
             self.consumers == 2
             and not (tiling.pingpong or tiling.splits > 1 or variant.role == "scatter")
             and not (variant.output_size == 4 or variant.keeps_preactivations or variant.c_type)
+            and not variant.quantizes
             and self._busy_registers + packed + 40 <= self._registers[1]
         )
 
@@ -246,6 +257,7 @@ class KernelConfig:
             and self.output_columns % (8 * tiling.cluster_m) == 0
             and self.accumulators + spare_registers <= self._registers[1]
             and (self.consumers < 3 or (self.accumulators <= 96 and variant.role != "scatter"))
+            and not (variant.quantizes and self.output_columns % _SCALE_BLOCK)
             and self.stages >= 3
         )
 
@@ -262,12 +274,13 @@ class KernelConfig:
             "REPORTS_AMAX": int(variant.reports_amax),
             "PIECE_COLUMNS": self.piece_columns,
             "COLUMNS_PER_SCALE": self._columns_per_scale,
-            "OUTPUT": f"Type({TYPES.index(variant.output)})",
+            "OUTPUT": f"Type({TYPES.index(variant.rounded)})",
+            "QUANTIZED_TO": FP8_TYPES.index(variant.output) if variant.quantizes else -1,
             "ACTIVATION": f"Activation({code_of(variant.activation)})",
             "KEEPS_PREACTIVATIONS": int(variant.keeps_preactivations),
             "HAS_BIAS": int(variant.has_bias),
             "HAS_C": int(variant.c_type is not None),
-            "C_TYPE": f"Type({TYPES.index(variant.c_type or variant.output)})",
+            "C_TYPE": f"Type({TYPES.index(variant.c_type or variant.rounded)})",
             "TILE_M": tiling.tile_m,
             "TILE_N": tiling.tile_n,
             "CLUSTER_M": tiling.cluster_m,

@@ -108,6 +108,8 @@ def describe_gemm(config: KernelConfig, matrices: Matrices) -> Launch:
         launch.place(fields.a_scale, encoding.a_scale)
     for index, side in enumerate(encoding.b_scales or [b[..., 0] for b in encoding.compressed]):
         launch.place(fields.b_sides[index], side)
+    if epilogue.out_scale is not None:
+        launch.place(fields.d_scale, epilogue.out_scale)
     launch.place_epilogue(epilogue)
 
     # With one row of tiles `b` is read once, and should not push `a` out of L2.
@@ -143,8 +145,9 @@ def describe_gemm(config: KernelConfig, matrices: Matrices) -> Launch:
         map_operand(fields.b[index], b.mT, *b_box)
     for destination, output in zip(fields.d, outputs, strict=False):
         launch.place(destination.matrix, output)
-        # A scatter's result is written by its sums, not in boxes.
-        destination.has_map = variant.role != "scatter" and tma_can_store(output)
+        # A scatter's result is written by its sums, and an FP8 one from registers.
+        in_boxes = variant.role != "scatter" and not variant.quantizes
+        destination.has_map = in_boxes and tma_can_store(output)
         if destination.has_map:
             box = _batches(output), 16, config.box_row_bytes
             launch.map(TensorMap(destination.map, destination.matrix, *box), output)
