@@ -14,7 +14,7 @@ import torch
 
 from ..spec.encoding import SCALE_BLOCK, blocks_in
 from ..spec.quantized import Quantized
-from .quantization import dequantize, largest_of, quantize, quantize_by
+from .quantization import SMALLEST_SCALE, dequantize, largest_of, quantize, quantize_by
 
 Source = torch.Tensor | Quantized
 
@@ -131,6 +131,7 @@ def _fill(
     if kernel is None and len(parts) > 1:
         for joint in filter(None, casts):
             joint.values.zero_()
+            joint.scale.fill_(SMALLEST_SCALE)
     for part, *targets in zip(parts, *windows, strict=True):
         if kernel is None:
             _cast_by_torch(part, targets, form, largest)

@@ -13,7 +13,7 @@ from ..spec.matrices import Matrices
 from ..spec.quantized import Quantized
 
 _SCALINGS = ("tensor", "row", "1x128", "128x128")
-_SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # so that zeros are not divided by zero
+SMALLEST_SCALE = torch.finfo(torch.float32).tiny  # so that zeros are not divided by zero
 
 
 def quantize(
@@ -123,7 +123,7 @@ def largest_of(tensor: torch.Tensor, dims: list[int]) -> torch.Tensor:
 def _scale(largest: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Contiguous. Infinity and NaN stay, and so reach every product that they belong to."""
     wide = largest.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    return wide.div_(torch.finfo(dtype).max).clamp_min_(_SMALLEST_SCALE)
+    return wide.div_(torch.finfo(dtype).max).clamp_min_(SMALLEST_SCALE)
 
 
 def _divide(tensor: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

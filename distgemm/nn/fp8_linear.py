@@ -49,7 +49,7 @@ class Layer(NamedTuple):
     operation: str
     group_id: int
     dim: int
-    sizes: Sequence[int]
+    sizes: Any
     weights: int  # how many there are
     activation: str | None
     dtype: torch.dtype
@@ -88,7 +88,7 @@ class Layer(NamedTuple):
 
 
 _FIELDS = (
-    "str operation, int group_id, int dim, SymInt[] sizes, int weights, str? activation, "
+    "str operation, int group_id, int dim, SymInt[]? sizes, int weights, str? activation, "
     "ScalarType dtype, str scaling, bool keeps_weights, bool needs_input, int needs_weights, "
     "bool needs_biases"
 )

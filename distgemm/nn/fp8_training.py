@@ -96,7 +96,8 @@ class Fp8Gemms:
         ]
         try:
             _check(x, weights)
-            sizes = () if sizes is None else _checked_sizes(sizes, group)
+            if not torch.compiler.is_compiling():
+                sizes = check_sizes(sizes, group.size)
         except (TypeError, ValueError) as error:
             if operation in ("gemm", "replicated_gemm") or torch.compiler.is_compiling():
                 raise
@@ -106,7 +107,7 @@ class Fp8Gemms:
             operation if group.size > 1 else "gemm",
             id(group),
             dim % x.dim(),
-            list(sizes),
+            None if sizes is None else list(sizes),
             len(weights),
             activation,
             result_dtype_for(x),
@@ -118,10 +119,6 @@ class Fp8Gemms:
         )
         results = fp8_linear([x, *weights, *biases], *layer)
         return results[: len(weights)] if is_list and activation is None else results[0]
-
-
-def _checked_sizes(sizes: Any, group: Group) -> Any:
-    return sizes if torch.compiler.is_compiling() else check_sizes(sizes, group.size)
 
 
 def _check(x: Any, weights: Tensors) -> None:

@@ -118,7 +118,7 @@ def outcome(mlp, x, call=None):
     """The result and every gradient."""
     mlp.zero_grad()
     x = x.detach().requires_grad_()
-    result = (call or mlp)(x)
+    result = (mlp if call is None else call)(x)
     result.backward(result.detach())
     return [result.detach(), x.grad, *(local(p.grad) for p in mlp.parameters() if p.requires_grad)]
 

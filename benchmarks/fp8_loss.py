@@ -1,0 +1,113 @@
+"""Trains a small transformer on Python's own manual in bf16 and in FP8, and compares the losses.
+
+python -m distgemm run -n 2 benchmarks/fp8_loss.py --out curves.csv [--plot curves.png]
+
+Every run has the same first weights and the same batches of bytes.
+"""
+
+import argparse
+import csv
+from pydoc_data.topics import topics
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import distgemm as dg
+
+HEAD_SIZE, LENGTH, LAYERS = 64, 128, 2
+LAST_STEPS = 50  # whose mean is the final loss
+
+
+class Block(nn.Module):
+    """Takes `[this rank's positions, batch, hidden]`."""
+
+    def __init__(self, hidden, group):
+        super().__init__()
+        options = {"bias": False, "group": group, "sequence_parallel": True, "sequence_dim": 0}
+        self.norms = nn.ModuleList(nn.RMSNorm(hidden) for _ in range(2))
+        self.qkv = dg.nn.ColumnParallelLinear(hidden, [hidden] * 3, **options)
+        self.output = dg.nn.RowParallelLinear(hidden, hidden, **options)
+        self.mlp = dg.nn.GatedMLP(hidden, 3 * hidden, **options)
+
+    def forward(self, x):
+        parts = self.qkv(self.norms[0](x))
+        q, k, v = (part.unflatten(-1, (-1, HEAD_SIZE)).permute(1, 2, 0, 3) for part in parts)
+        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.output(attended.permute(2, 0, 1, 3).flatten(2))
+        return x + self.mlp(self.norms[1](x))
+
+
+class Transformer(nn.Module):
+    def __init__(self, hidden, group):
+        super().__init__()
+        self.of_bytes, self.of_positions = nn.Embedding(256, hidden), nn.Embedding(LENGTH, hidden)
+        self.blocks = nn.Sequential(*(Block(hidden, group) for _ in range(LAYERS)))
+        self.head = nn.Sequential(nn.RMSNorm(hidden), nn.Linear(hidden, 256))
+        dg.nn.sum_gradients(self, group)
+
+    def forward(self, tokens, positions):
+        return self.head(self.blocks(self.of_bytes(tokens) + self.of_positions(positions)))
+
+
+def losses(scaling, text, group, options):
+    torch.manual_seed(options.seed)
+    model = Transformer(options.hidden, group).to(group.device)
+    if scaling != "bf16":
+        dg.nn.train_in_fp8(model, scaling)
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 3e-3, options.steps, pct_start=0.1, cycle_momentum=False
+    )
+    positions = group.shard(torch.arange(LENGTH, device=group.device))[:, None]
+    history = []
+    for starts in torch.randint(len(text) - LENGTH, (options.steps, options.batch)).to(text.device):
+        with torch.autocast(group.device.type, torch.bfloat16):
+            logits = model(text[starts + positions], positions)
+        targets = text[starts + positions + 1].flatten()
+        total = F.cross_entropy(logits.float().flatten(0, 1), targets, reduction="sum")
+        (loss := total / (LENGTH * options.batch)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        history.append(loss.detach())
+    return dg.all_reduce(torch.stack(history), group).tolist()
+
+
+def plot(curves, path):
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(7, 3.5), layout="constrained").subplots()
+    for name, curve in curves.items():
+        axes.plot(range(1, len(curve) + 1), curve, label=name, linewidth=0.8)
+    axes.set(xlabel="step", ylabel="loss, in nats a byte")
+    axes.legend()
+    axes.figure.savefig(path, dpi=120)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", required=True, help="a CSV file for each step's losses")
+    parser.add_argument("--plot", help="an image file for the curves")
+    for name, default in {"steps": 500, "hidden": 256, "batch": 32, "seed": 0}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    with dg.init() as group:
+        manual = "".join(topics[name] for name in sorted(topics)).encode()
+        text, curves, finals = torch.tensor(list(manual), device=group.device), {}, {}
+        for name in ("bf16", "tensor", "block"):
+            curves[name] = losses(name, text, group, options)
+            finals[name] = torch.tensor(curves[name][-LAST_STEPS:]).mean().item()
+            if group.rank == 0:
+                gap = finals[name] / finals["bf16"] - 1
+                print(f"{name:7} final loss {finals[name]:.4f}, {gap:+.2%} from bf16", flush=True)
+        if group.rank == 0:
+            with open(options.out, "w", newline="") as file:
+                rows = zip(range(1, options.steps + 1), *curves.values(), strict=True)
+                csv.writer(file).writerows([("step", *curves), *rows])
+            if options.plot:
+                plot(curves, options.plot)
+
+
+if __name__ == "__main__":
+    main()
