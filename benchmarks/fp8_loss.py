@@ -7,6 +7,7 @@ Every run has the same first weights and the same batches of bytes.
 
 import argparse
 import csv
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -87,7 +88,7 @@ def plot(curves, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--out", required=True, help="a CSV file for each step's losses")
+    parser.add_argument("--out", type=Path, required=True, help="a CSV file for each step's losses")
     parser.add_argument("--plot", help="an image file for the curves")
     for name, default in {"steps": 500, "hidden": 256, "batch": 32, "seed": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
@@ -102,7 +103,7 @@ def main():
                 gap = finals[name] / finals["bf16"] - 1
                 print(f"{name:7} final loss {finals[name]:.4f}, {gap:+.2%} from bf16", flush=True)
         if group.rank == 0:
-            with open(options.out, "w", newline="") as file:
+            with options.out.open("w", newline="") as file:
                 rows = zip(range(1, options.steps + 1), *curves.values(), strict=True)
                 csv.writer(file).writerows([("step", *curves), *rows])
             if options.plot:
