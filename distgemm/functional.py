@@ -5,8 +5,8 @@ from typing import Any, Unpack
 
 import torch
 
-from .autograd import expert_mlps, replicas
 from .autograd import experts as _experts
+from .autograd import expert_mlps, fp8_results, replicas
 from .autograd import gradients as gradients  # registers them
 from .autograd.dispatch import apply
 from .autograd.replicas import shard as shard
@@ -19,9 +19,10 @@ from .ops.routing import nearest_experts
 from .ops.table import LOCAL
 from .runtime.group import Group, check_group
 from .spec.activations import ACTIVATIONS
-from .spec.dtypes import DTYPES
+from .spec.dtypes import DTYPES, is_fp8
+from .spec.quantized import Quantized, unpack
 from .spec.sparse import SparseWeight
-from .spec.spec import NO_WEIGHT, Keywords, Tensors, Weight, Weights, check_sizes, describe
+from .spec.spec import NO_WEIGHT, Keywords, Operand, Weight, Weights, check_sizes, describe
 
 _is_autocasting = torch._C._is_any_autocast_enabled
 _LISTS = (list, tuple)
@@ -39,18 +40,30 @@ def _call(
     """Describes the call, applies it, and puts its results in the form that it returns."""
     if type(group) is not Group and operation not in LOCAL:
         check_group(group)
-    if _is_autocasting() and b is not NO_WEIGHT and keywords.get("out") is None:  # as in torch
-        first = b[0] if isinstance(b, _LISTS) and b else b
-        a, b = autocast(a, first.dtype if isinstance(first, SparseWeight) else None), autocast(b)
     if group is not None and group.invariant:
         options["invariant"] = True  # unless the keywords say otherwise
     try:
+        if (type(a) is Quantized or type(b) is Quantized) and b is not NO_WEIGHT:
+            a, b, keywords = unpack(a, b, keywords)
+        if _is_autocasting() and b is not NO_WEIGHT and keywords.get("out") is None:  # as in torch
+            first = b[0] if isinstance(b, _LISTS) and b else b
+            a = autocast(a, first.dtype if isinstance(first, SparseWeight) else None)
+            b = autocast(b)
+        fp8 = None
+        if keywords and (keywords.get("out_scaling") or is_fp8(keywords.get("out_dtype"))):
+            fp8, keywords = keywords.get("out_dtype"), fp8_results.wide_keywords(keywords)
         spec, tensors = describe(operation, a, b, keywords, options, others)
+        if fp8 is not None:
+            fp8_results.refuse_gradients(spec, tensors)
     except (TypeError, ValueError) as error:
         if group is None or operation in LOCAL or torch.compiler.is_compiling():
             raise
         group.runtime.reject(error)
-    results = apply(spec, tensors, group)
+    results = (
+        apply(spec, tensors, group)
+        if fp8 is None
+        else fp8_results.apply_as(fp8, spec, tensors, group)
+    )
     if len(results) == 1 and not isinstance(b, _LISTS):
         return results[0]
     if spec.eps is not None:
@@ -61,7 +74,7 @@ def _call(
         result = tuple(result) if spec.return_preactivations else result[0]
     if not spec.return_gathered:
         return result
-    return results[count] if count + 1 == len(results) else tuple(results[count:]), result
+    return results[count] if count + 1 == len(results) else Quantized(*results[count:]), result
 
 
 def autocast(operand: Any, dtype: torch.dtype | None = None) -> Any:
@@ -76,7 +89,7 @@ def autocast(operand: Any, dtype: torch.dtype | None = None) -> Any:
 
 
 def gemm(
-    a: torch.Tensor,
+    a: Operand,
     b: Weights,
     *,
     return_preactivations: bool = False,
@@ -90,7 +103,8 @@ def gemm(
     `return_preactivations` that returns `(result, a @ gate, a @ up)`.
 
     Keywords: `bias`, `c`, `alpha`, `beta`, `activation`, `out`, `out_dtype`, `amax`, `invariant`,
-    and for FP8 operands `a_scale` and `b_scale`. `b` may come from `sparsify`.
+    for FP8 operands `a_scale` and `b_scale`, and for FP8 results `out_scaling`. The operands may
+    come from `quantize`, and `b` from `sparsify`.
     """
     options = {"return_preactivations": True} if return_preactivations else {}
     first = b[0] if isinstance(b, _LISTS) and b else b
@@ -113,6 +127,8 @@ def _of_vectors(
     def widened(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.unsqueeze(max(missing, -1 - tensor.dim()))
 
+    if keywords.get("out_scaling") is not None:
+        raise ValueError("an FP8 result needs matrices; give the vector a second dimension")
     if missing == -1 and keywords.get("bias") is not None:
         raise ValueError("a vector b gives a result with no columns for a bias; pass it as c")
     a, b = (a, each(widened, b)) if missing == -1 else (a[None], b)
@@ -123,8 +139,8 @@ def _of_vectors(
 
 
 def grouped_gemm(
-    a: torch.Tensor,
-    b: Tensors,
+    a: Operand,
+    b: Operand | Sequence[Operand],
     *,
     offs: torch.Tensor | None = None,
     return_preactivations: bool = False,
@@ -144,7 +160,7 @@ def grouped_gemm(
 
 
 def all_gather_gemm(
-    a: torch.Tensor,
+    a: Operand,
     b: Weights,
     group: Group,
     dim: int = 0,
@@ -174,7 +190,7 @@ def all_gather_gemm(
 
 
 def gemm_reduce_scatter(
-    a: torch.Tensor,
+    a: Operand,
     b: Weight,
     group: Group,
     dim: int = 0,
@@ -195,7 +211,7 @@ def gemm_reduce_scatter(
 
 
 def gemm_all_reduce(
-    a: torch.Tensor,
+    a: Operand,
     b: Weight,
     group: Group,
     *,
@@ -246,7 +262,7 @@ def all_reduce(
     )
 
 
-def replicated_gemm(a: torch.Tensor, b: Weights, group: Group, **keywords: Unpack[Keywords]) -> Any:
+def replicated_gemm(a: Operand, b: Weights, group: Group, **keywords: Unpack[Keywords]) -> Any:
     """`gemm` where every rank holds the same `a`, whose gradient is the sum of theirs."""
     return _call("gemm", a, b, group, keywords, {})
 

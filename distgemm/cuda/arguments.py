@@ -11,6 +11,7 @@ MAX_OUTPUTS = MAX_PANELS + 2
 
 TYPES = ("bfloat16", "float16", "float32")
 FP8_TYPE = len(TYPES)
+FP8_TYPES = ("float8_e4m3fn", "float8_e5m2")  # as in kernels/fp8.cuh
 
 _Pointer = c_uint64
 _TensorMap = c_uint64 * 16
@@ -116,7 +117,7 @@ class GemmArguments(ctypes.Structure):
             ("d", Destination * MAX_PANELS),
             ("epilogue", Epilogue),
             ("tables", Tables),
-            ("a_scale", Matrix),
+            *_all(Matrix, "a_scale d_scale"),
             ("b_sides", Matrix * MAX_PANELS),
             ("offsets", _Pointer),
             *_all(c_int, "groups grouped_extent skips_padding"),
@@ -181,7 +182,15 @@ class QuantizeArguments(ctypes.Structure):
     _fields_ = [
         *_all(_Pointer, "source values scales"),
         *_all(c_uint32, "rows vectors_per_row segments_per_row segment_vectors"),
-        *_all(c_float, "largest_value smallest_scale"),
+    ]
+
+
+class CastArguments(ctypes.Structure):
+    _fields_ = [
+        *_all(Matrix, "source source_scales"),
+        *_all(Matrix * 2, "values scales"),
+        *_all(_Pointer, "largest fingerprint last_fingerprint"),
+        ("part", c_int),
     ]
 
 

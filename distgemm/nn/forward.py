@@ -15,8 +15,10 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from .. import functional
 from ..autograd.dispatch import apply
 from ..runtime.group import Group
+from ..spec.quantized import Quantized
 from ..spec.spec import Spec, describe
-from .fp8 import Fp8Weight, quantized_operands
+from .fp8 import Fp8Weight, block_results, quantized_operands
+from .fp8_training import gemms_of
 from .graph import Kind, mark
 from .lazy import Gathered, whole
 from .parameters import Loader, OnGroup, local
@@ -49,6 +51,7 @@ class Layout(OnGroup):
     own_rows: tuple[int, int] | None = None  # of a replicated weight, such as one key head's
     name: str = ""
     is_checked: bool = False
+    fp8_scaling: str | None = None  # if it trains in FP8
 
     def __post_init__(self) -> None:
         special = self.whole_features, self.returns_dtensor, self.returns_partial, self.own_rows
@@ -105,22 +108,23 @@ def infer(modules: Sequence[Any], x: Any, activation: str | None = None) -> Any:
         if type(weight) is not DTensor or not (bias is None or type(bias) is DTensor):
             return None
         layout, b = module._layout, weight._local_tensor.t()
-        if layout.own_rows or type(b) is not Tensor:
+        if layout.own_rows or layout.fp8_scaling or type(b) is not Tensor:
             return None
         tensors.append(b)
         biased += "n" if bias is None else "y"
     if "y" in biased:
         biases = (module._parameters["bias"] for module in modules)
         tensors += [bias._local_tensor for bias in biases if bias is not None]
-    return apply(_spec_of(layout.is_column, biased, activation), tensors, layout.group)
+    return apply(_spec_of(layout.is_column, biased, activation, layout.group.invariant), tensors, layout.group)
 
 
 @functools.cache
-def _spec_of(is_column: bool, biased: str, activation: str | None) -> Spec:
+def _spec_of(is_column: bool, biased: str, activation: str | None, invariant: bool) -> Spec:
     any_tensor = torch.empty(0, device="meta")
     biases = [any_tensor if letter == "y" else None for letter in biased]
     b, bias = ([any_tensor] * len(biases), biases) if len(biases) > 1 else (any_tensor, biases[0])
     keywords = {"bias": bias if "y" in biased else None, "activation": activation}
+    keywords["invariant"] = invariant
     return describe("gemm" if is_column else "gemm_all_reduce", any_tensor, b, keywords, {})[0]
 
 
@@ -148,7 +152,7 @@ def multiply(modules: Sequence[Any], x: torch.Tensor, sizes: Sizes, **keywords: 
     layout = modules[0]._layout
     group, dim, is_summed = layout.group, layout.sequence_dim, False
     activation = keywords.get("activation")
-    if dim is None and (results := infer(modules, x, activation)):
+    if dim is None and "out_dtype" not in keywords and (results := infer(modules, x, activation)):
         return results[0] if activation else results
     if isinstance(x, Gathered) and x._value is None:
         dim, sizes, x = x.sequence_dim, x.sizes, x.part
@@ -157,17 +161,18 @@ def multiply(modules: Sequence[Any], x: torch.Tensor, sizes: Sizes, **keywords: 
     pairs = [pair for module in modules for pair in _operands(module)]
     peers = group if dim is not None or layout.whole_features else None
     a, b = _transposed(x, [weight for weight, _ in pairs], peers, keywords)
+    gemms = gemms_of(modules)
     if any(bias is not None for _, bias in pairs):
         keywords["bias"] = [bias for _, bias in pairs]
     if dim is not None:
         _check_sequence_dim(x, group, dim)
         if sizes is None and not _is_compiling():
             sizes = functional.split_sizes(x, group, dim)
-        results = functional.all_gather_gemm(a, b, group, dim, sizes=sizes, **keywords)
+        results = gemms.all_gather_gemm(a, b, group, dim, sizes=sizes, **keywords)
     elif is_summed:
-        results = functional.gemm(a, b, **keywords)
+        results = gemms.gemm(a, b, **keywords)
     else:
-        results = functional.replicated_gemm(a, b, group, **keywords)
+        results = gemms.replicated_gemm(a, b, group, **keywords)
     takes = Kind.WHOLE if dim is None and not is_summed else Kind.PART
     return marked(results, layout, Kind.PART, takes, x)
 
@@ -194,17 +199,19 @@ def row(module: Any, x: torch.Tensor, sizes: Sizes, layout: Layout) -> Any:
     [(weight, bias)] = _operands(module)
     keywords: dict[str, Any] = {}
     a, [b] = _transposed(x, [weight], group, keywords)
-    keywords = {key: value[0] if type(value) is list else value for key, value in keywords.items()}
+    gemms = gemms_of([module])
+    if isinstance(x, Quantized):  # from the epilogue of the layer before
+        given = x = x.values
     if dim is None and not layout.returns_partial:
-        result = functional.gemm_all_reduce(a, b, group, bias=bias, **keywords)
+        result = gemms.gemm_all_reduce(a, b, group, bias=bias, **keywords)
         return _finish(marked(result, layout, Kind.WHOLE, takes, given), layout, x)
     if bias is not None and bias.requires_grad:
         bias = functional.sum_gradient(bias, group)
     if dim is None:
-        result = functional.gemm(a, b, bias=None if bias is None else bias / group.size, **keywords)
+        result = gemms.gemm(a, b, bias=None if bias is None else bias / group.size, **keywords)
         return _finish(result, layout, x)
     _check_sequence_dim(x, group, dim)
-    result = functional.gemm_reduce_scatter(a, b, group, dim, sizes=sizes, bias=bias, **keywords)
+    result = gemms.gemm_reduce_scatter(a, b, group, dim, sizes=sizes, bias=bias, **keywords)
     return _finish(marked(result, layout, Kind.PART, takes, given), layout, x)
 
 
@@ -270,8 +277,8 @@ def _own(module: Any, name: str) -> Any:
 
 def _transposed(
     x: torch.Tensor, weights: list[Any], peers: Group | None, keywords: dict[str, Any]
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """The operands `a` and `b`. The scales of FP8 ones are added to `keywords`."""
+) -> tuple[Any, list[Any]]:
+    """The operands `a` and `b`. FP8 ones add the result's dtype to `keywords`."""
     if any(isinstance(weight, Fp8Weight) for weight in weights):
         return quantized_operands(x, weights, peers, keywords)
     return x, [weight.t() for weight in weights]
@@ -307,6 +314,8 @@ def marked(result: Any, layout: Layout, kind: Kind, takes: Kind, *inputs: torch.
     """Marks the result in the graph. The layer's first backward pass then checks that graph."""
     if _is_compiling() or not _is_grad_enabled() or layout.group.size == 1:
         return result
+    if isinstance(result, Quantized):  # which has no gradient
+        return result
     node = (result[0] if isinstance(result, list) else result).grad_fn
     if not layout.is_checked and node is not None:
         note_running_models()
@@ -336,6 +345,16 @@ def can_share_input(module: nn.Module) -> bool:
     """Whether `multiply` can stand in for calling it. A wrapper or a hook would be skipped."""
     layout: Layout | None = module.__dict__.get("_layout")
     return layout is not None and layout.is_column and not is_hooked(module)
+
+
+def keywords_for(consumer: Any, producer: Any, x: Any) -> dict[str, Any]:
+    """Makes the producer's GEMM quantize its result, if the row layer after it would."""
+    layout = layout_of(consumer)
+    if layout is None or layout.is_column or layout.whole_features or is_hooked(consumer):
+        return {}
+    if getattr(consumer.forward, "__func__", None) is not linear:
+        return {}
+    return block_results(consumer._modules.get("weight"), producer._modules.get("weight"), x)
 
 
 def gathered(

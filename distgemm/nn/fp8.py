@@ -9,6 +9,8 @@ from torch import nn
 from ..gemms.quantization import quantize
 from ..runtime.group import Group
 from ..spec.dtypes import DTYPES, is_supported
+from ..spec.quantized import Quantized
+from ..spec.spec import check_choice
 from .parameters import local
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -45,14 +47,18 @@ class Fp8Weight(nn.Module):
 
 
 def quantized_operands(
-    x: torch.Tensor, weights: Sequence[Any], peers: Group | None, keywords: dict[str, Any]
-) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """`a` and `b`. Their scales are added to `keywords`, and `peers` share any error."""
+    x: Any, weights: Sequence[Any], peers: Group | None, keywords: dict[str, Any]
+) -> tuple[Quantized, list[Quantized]]:
+    """`a` and `b`. The result's dtype is added to `keywords`, and `peers` share any error."""
+    bs = [
+        Quantized(weight.b, weight.b_scale) for weight in weights if isinstance(weight, Fp8Weight)
+    ]
+    if isinstance(x, Quantized):
+        return x, bs
     try:
-        for weight in weights:
-            if not isinstance(weight, Fp8Weight) or weight.scaling != weights[0].scaling:
-                raise ValueError("weights that share an input must be quantized together")
-        a, keywords["a_scale"] = quantize(x, INPUT_SCALINGS[weights[0].scaling])
+        if len(bs) < len(weights) or len({weight.scaling for weight in weights}) > 1:
+            raise ValueError("weights that share an input must be quantized together")
+        a = quantize(x, INPUT_SCALINGS[weights[0].scaling])
         if x.requires_grad and torch.is_grad_enabled():
             raise ValueError(
                 "a layer with FP8 weights has no backward pass, but its input requires grad; "
@@ -62,11 +68,23 @@ def quantized_operands(
         if peers is None or torch.compiler.is_compiling():
             raise
         peers.runtime.reject(error)
+    keywords.setdefault("out_dtype", result_dtype_for(x))
+    return a, bs
+
+
+def result_dtype_for(x: torch.Tensor) -> torch.dtype:
     kind = x.device.type
-    is_autocast = torch.is_autocast_enabled(kind)
-    keywords["b_scale"] = [weight.b_scale for weight in weights]
-    keywords["out_dtype"] = torch.get_autocast_dtype(kind) if is_autocast else x.dtype
-    return a, [weight.b for weight in weights]
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else x.dtype
+
+
+def block_results(consumer: object, producer: object, x: object) -> dict[str, Any]:
+    """The keywords for an FP8 result, where it has the bits that the consumer would give it."""
+    if not (isinstance(consumer, Fp8Weight) and isinstance(producer, Fp8Weight)):
+        return {}
+    if consumer.scaling != "128x128" or not isinstance(x, torch.Tensor):
+        return {}
+    is_bf16 = result_dtype_for(x) == torch.bfloat16  # to which an epilogue rounds FP8 products
+    return {"out_dtype": torch.float8_e4m3fn, "out_scaling": "1x128"} if is_bf16 else {}
 
 
 def quantize_weights(model: Model, scaling: str = "row") -> Model:
@@ -75,11 +93,20 @@ def quantize_weights(model: Model, scaling: str = "row") -> Model:
     `scaling` is `"tensor"`, `"row"` or `"128x128"`. The layers then quantize their inputs, and have
     no backward pass and no `state_dict`. If this raises, the model is unchanged.
     """
+    check_choice("scaling", scaling, tuple(INPUT_SCALINGS))
+    layers = linear_layers(model)
+    for name, layer in layers.items():
+        _check(name, layer, scaling)
+    for layer in layers.values():
+        if not isinstance(weights_of(layer)[0], Fp8Weight):
+            _convert(layer, scaling)
+    return model
+
+
+def linear_layers(model: nn.Module) -> dict[str, Any]:
+    """The column and row layers that may run in FP8, by name."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}")
-    if scaling not in tuple(INPUT_SCALINGS):
-        choices = ", ".join(map(repr, INPUT_SCALINGS))
-        raise ValueError(f"scaling must be one of {choices}, not {scaling!r}")
     # A language model's head decides the token, and is often its embedding too.
     head = getattr(model, "get_output_embeddings", lambda: None)()
     layers = {
@@ -90,12 +117,7 @@ def quantize_weights(model: Model, scaling: str = "row") -> Model:
     }
     if not layers:
         raise ValueError(f"{type(model).__name__} has no parallel layers; call parallelize first")
-    for name, layer in layers.items():
-        _check(name, layer, scaling)
-    for layer in layers.values():
-        if not isinstance(_weights(layer)[0], Fp8Weight):
-            _convert(layer, scaling)
-    return model
+    return layers
 
 
 def _names(layer: nn.Module) -> Sequence[str]:
@@ -103,14 +125,14 @@ def _names(layer: nn.Module) -> Sequence[str]:
     return getattr(layer, "_matrices", ["weight"])
 
 
-def _weights(layer: Any) -> list[Any]:
+def weights_of(layer: Any) -> list[Any]:
     if isinstance(getattr(layer, "out_features", None), list | tuple):
         return list(layer.weight)
     return [getattr(layer, name) for name in _names(layer)]
 
 
 def _check(name: str, layer: nn.Module, scaling: str) -> None:
-    for weight in _weights(layer):
+    for weight in weights_of(layer):
         if isinstance(weight, Fp8Weight):
             if weight.scaling != scaling:
                 raise ValueError(f"{name} is already quantized, with scaling={weight.scaling!r}")
@@ -122,7 +144,7 @@ def _check(name: str, layer: nn.Module, scaling: str) -> None:
 
 @torch.no_grad()
 def _convert(layer: Any, scaling: str) -> None:
-    parts = [local(weight) for weight in _weights(layer)]
+    parts = [local(weight) for weight in weights_of(layer)]
     if rows := layer._layout.own_rows:
         parts = [part.narrow(0, *rows) for part in parts]
     is_transposed = getattr(layer, "is_transposed", False)
@@ -132,6 +154,7 @@ def _convert(layer: Any, scaling: str) -> None:
     for name, weight in zip(_names(layer), weights, strict=True):
         delattr(layer, name)
         setattr(layer, name, weight)
+    layer._layout.fp8_scaling = None
     layer.requires_grad_(False)  # or the bias would make the next layer's input require grad
     layer.register_state_dict_pre_hook(_refuse_saving)
     layer.register_load_state_dict_pre_hook(_refuse_loading)

@@ -35,6 +35,7 @@ def shard_shape(shape: Sequence[int], dim: int) -> tuple[object, ...]:
 
 
 class AllGatherGemm(Operands):
+    quantizes = True
     _folding = Folding()
 
     def check(self) -> None:

@@ -22,7 +22,7 @@ from ..spec.frame import Allocation, Frame, misalignment
 from ..spec.leaves import LEAVES, Leaves, leaf_depth
 from ..spec.signature import Messages, Shared
 from ..spec.spec import Layout, Shape, Spec, check_choice, having, index_in
-from .scales import encode_scales
+from .scales import empty_scale, encode_scales
 
 # Asking whether all ranks have the memory takes another exchange, which such calls do not notice.
 LARGE_BYTES = 64 << 20
@@ -45,6 +45,7 @@ class Operands(Call):
     """A call's tensors, as placeholders. An operation that multiplies nothing has no `bs`."""
 
     batched = False
+    quantizes = False  # whether its epilogue can give an FP8 result
     any_dtype = ""  # the argument whose dtype the operation checks itself
 
     def __init__(self, spec: Spec, layouts: Sequence[Layout], site: Site) -> None:
@@ -139,7 +140,8 @@ class Operands(Call):
             raise ValueError("FP8 operands need a_scale and b_scale; distgemm.quantize makes them")
         if len(self._roles["b_scale"]) != len(self.bs):
             raise ValueError(f"b_scale must be a list of {len(self.bs)}, like b")
-        return encode_scales(self.frame, self.a, self.bs, a_scale, self._roles["b_scale"])
+        scales, is_local = (a_scale, self._roles["b_scale"]), self.spec.operation == "gemm"
+        return encode_scales(self.frame, self.a, self.bs, *scales, may_scale_columns=is_local)
 
     def _check_widths(self) -> Shape:
         widths, spec = tuple([b.shape[-1] for b in self.bs or [self.a]]), self.spec
@@ -174,7 +176,7 @@ class Operands(Call):
     def _check_out_dtype(self) -> torch.dtype:
         if (out_dtype := self.spec.out_dtype) is None:
             out_dtype = self.outs[0].dtype if self.outs else result_dtype(self.a.dtype)
-        elif not is_supported(out_dtype):
+        elif not (is_supported(out_dtype) or (is_fp8(out_dtype) and self.quantizes)):
             raise TypeError(f"out_dtype is {out_dtype!r}; use one of {', '.join(DTYPES)}")
         for out in self.outs:
             if out.dtype != out_dtype:
@@ -301,4 +303,5 @@ def empty_results(
     if ACTIVATIONS[spec.activation].gated:
         widths = [widths[0]] * (3 if spec.return_preactivations else 1)
     dtype = spec.out_dtype or result_dtype(a.dtype)
-    return [a.new_empty((*leading, width), dtype=dtype) for width in widths]
+    results = [a.new_empty((*leading, width), dtype=dtype) for width in widths]
+    return [*results, empty_scale(results[0])] if is_fp8(dtype) else results

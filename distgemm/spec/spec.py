@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, TypedDict, TypeVar
 import torch
 
 from .activations import ACTIVATIONS
+from .quantized import Quantized
 from .sparse import SparseWeight
 
 Shape = tuple[int, ...]
 Tensors = torch.Tensor | Sequence[torch.Tensor]
-Weight = torch.Tensor | SparseWeight
+Operand = torch.Tensor | Quantized
+Weight = Operand | SparseWeight
 Weights = Weight | Sequence[Weight]
 Value = TypeVar("Value")
 
@@ -30,6 +32,7 @@ class Keywords(TypedDict, total=False):
     activation: str | None
     out: Tensors | None
     out_dtype: torch.dtype | None
+    out_scaling: str | None
     a_scale: torch.Tensor | None
     b_scale: Tensors | None
     amax: torch.Tensor | None

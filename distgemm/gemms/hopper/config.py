@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple, get_args
 
-from ...cuda.arguments import TYPES
+from ...cuda.arguments import FP8_TYPES, TYPES
 from ...cuda.jit import Recipe
 from ...schedules.tiles import TILE_K, Grid
 from ...spec.activations import ACTIVATIONS, code_of
@@ -78,6 +78,7 @@ class Variant(NamedTuple):
     c_type: str | None = None
     form: Form = "dense"
     b_dtype: str | None = None  # if it is not `dtype`, as only FP8 allows
+    scales_columns: bool = False  # a block-scaled b has 128x1 blocks
     grouping: Grouping | None = None
     reports_amax: bool = False
     leaves: int = 0  # of an invariant order of additions
@@ -99,6 +100,15 @@ class Variant(NamedTuple):
     @property
     def gated(self) -> bool:
         return ACTIVATIONS[self.activation].gated
+
+    @property
+    def quantizes(self) -> bool:
+        return self.output in FP8_TYPES
+
+    @property
+    def rounded(self) -> str:
+        """The type to which the epilogue rounds, before it scales any FP8 result."""
+        return self.output if not self.quantizes else "bfloat16" if self.scaled else self.dtype
 
     @property
     def output_size(self) -> int:
@@ -185,7 +195,9 @@ class KernelConfig:
     def _box_widths(self) -> list[int]:
         """In bytes, narrowest first. The wider ones overlap, so a link would carry more."""
         strip = self._stored_bytes // self.strips
-        narrowest = 128 if self.tiling.swapped else max(32, math.gcd(strip, 128))
+        # Scales for each column would cost wide boxes a stage.
+        aligned = math.gcd(strip, 64 if self.variant.scales_columns else 128)
+        narrowest = 128 if self.tiling.swapped else max(32, aligned)
         widest = narrowest if self.variant.role == "scatter" else strip
         return [width for width in (32, 64, 128) if narrowest <= width <= widest]
 
@@ -197,7 +209,7 @@ class KernelConfig:
     @cached_property
     def _columns_per_scale(self) -> int:
         """So many neighbours always lie in one block, wherever the tile is."""
-        blocked = self.variant.form == "block-scaled"
+        blocked = self.variant.form == "block-scaled" and not self.variant.scales_columns
         return math.gcd(self.output_columns, _SCALE_BLOCK) if blocked else 1
 
     @cached_property
@@ -213,6 +225,7 @@ class KernelConfig:
             self.consumers == 2
             and not (tiling.pingpong or tiling.splits > 1 or variant.leaves > 1)
             and not (variant.output_size == 4 or variant.keeps_preactivations or variant.c_type)
+            and not variant.quantizes
             and self._busy_registers + packed + (32 if variant.role == "scatter" else 40)
             <= self._registers[1]
         )
@@ -275,6 +288,7 @@ class KernelConfig:
             and self.output_columns % (8 * tiling.cluster_m) == 0
             and self.accumulators + spare_registers <= self._registers[1]
             and (self.consumers < 3 or self.accumulators <= 96)
+            and not (variant.quantizes and self.output_columns % _SCALE_BLOCK)
             and self.stages >= 3
         )
 
@@ -304,13 +318,14 @@ class KernelConfig:
             "REPORTS_AMAX": int(variant.reports_amax),
             "PIECE_COLUMNS": self.piece_columns,
             "COLUMNS_PER_SCALE": self._columns_per_scale,
-            "OUTPUT": f"Type({TYPES.index(variant.output)})",
+            "OUTPUT": f"Type({TYPES.index(variant.rounded)})",
+            "QUANTIZED_TO": FP8_TYPES.index(variant.output) if variant.quantizes else -1,
             "ACTIVATION": f"Activation({code_of(variant.activation)})",
             "GATED": int(variant.gated),
             "KEEPS_PREACTIVATIONS": int(variant.keeps_preactivations),
             "HAS_BIAS": int(variant.has_bias),
             "HAS_C": int(variant.c_type is not None),
-            "C_TYPE": f"Type({TYPES.index(variant.c_type or variant.output)})",
+            "C_TYPE": f"Type({TYPES.index(variant.c_type or variant.rounded)})",
             "TILE_M": tiling.tile_m,
             "TILE_N": tiling.tile_n,
             "CLUSTER_M": tiling.cluster_m,

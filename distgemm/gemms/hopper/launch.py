@@ -84,6 +84,7 @@ def variant_of(
         c_type=None if epilogue.c is None else name_of(epilogue.c.dtype),
         form=form_of(dtype, encoding.blocked, bool(encoding.compressed)),
         b_dtype=None if bs[0].dtype == a.dtype else name_of(bs[0].dtype),
+        scales_columns=encoding.scales_columns,
         grouping=_grouping(bs, encoding),
         reports_amax=epilogue.amax is not None,
         leaves=epilogue.leaves.number if epilogue.leaves else 0,
@@ -114,6 +115,8 @@ def describe_gemm(config: KernelConfig, matrices: Matrices) -> Launch:
         launch.place(fields.a_scale, encoding.a_scale)
     for index, side in enumerate(encoding.b_scales or [b[..., 0] for b in encoding.compressed]):
         launch.place(fields.b_sides[index], side)
+    if epilogue.out_scale is not None:
+        launch.place(fields.d_scale, epilogue.out_scale)
     launch.place_epilogue(epilogue)
 
     # With one row of tiles `b` is read once, and should not push `a` out of L2.
@@ -149,8 +152,9 @@ def describe_gemm(config: KernelConfig, matrices: Matrices) -> Launch:
         map_operand(fields.b[index], b.mT, *b_box)
     for destination, output in zip(fields.d, outputs, strict=False):
         launch.place(destination.matrix, output)
-        # A scatter's result is written by its sums, not in boxes.
-        destination.has_map = variant.role != "scatter" and tma_can_store(output)
+        # A scatter's result is written by its sums, and an FP8 one from registers.
+        in_boxes = variant.role != "scatter" and not variant.quantizes
+        destination.has_map = in_boxes and tma_can_store(output)
         if destination.has_map:
             box = _batches(output), 16, config.box_row_bytes
             launch.map(TensorMap(destination.map, destination.matrix, *box), output)
