@@ -5,8 +5,8 @@ from typing import Any, Unpack
 
 import torch
 
-from .autograd import experts as _experts
 from .autograd import expert_mlps, fp8_results, replicas
+from .autograd import experts as _experts
 from .autograd import gradients as gradients  # registers them
 from .autograd.dispatch import apply
 from .autograd.replicas import shard as shard

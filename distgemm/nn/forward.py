@@ -115,7 +115,11 @@ def infer(modules: Sequence[Any], x: Any, activation: str | None = None) -> Any:
     if "y" in biased:
         biases = (module._parameters["bias"] for module in modules)
         tensors += [bias._local_tensor for bias in biases if bias is not None]
-    return apply(_spec_of(layout.is_column, biased, activation, layout.group.invariant), tensors, layout.group)
+    return apply(
+        _spec_of(layout.is_column, biased, activation, layout.group.invariant),
+        tensors,
+        layout.group,
+    )
 
 
 @functools.cache
