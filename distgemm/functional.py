@@ -17,12 +17,22 @@ from .ops.experts import check_inputs
 from .ops.local import OFFSETS_RULE
 from .ops.routing import nearest_experts
 from .ops.table import LOCAL
-from .runtime.group import Group, check_group
+from .runtime.group import Group, check_group, refuse_invariance
 from .spec.activations import ACTIVATIONS
 from .spec.dtypes import DTYPES, is_fp8
+from .spec.leaves import EXPERTS_VARY
 from .spec.quantized import Quantized, unpack
 from .spec.sparse import SparseWeight
-from .spec.spec import NO_WEIGHT, Keywords, Operand, Weight, Weights, check_sizes, describe
+from .spec.spec import (
+    NO_WEIGHT,
+    Keywords,
+    Operand,
+    Weight,
+    Weights,
+    check_flag,
+    check_sizes,
+    describe,
+)
 
 _is_autocasting = torch._C._is_any_autocast_enabled
 _LISTS = (list, tuple)
@@ -249,7 +259,7 @@ def all_reduce(
     """
     check_group(group)
     if c is None and rms_norm is None and out is None and isinstance(x, torch.Tensor):
-        return replicas.all_reduce(x, group, group.invariant if invariant is None else invariant)
+        return replicas.all_reduce(x, group, _is_invariant(group, invariant))
     options, others = ({}, []) if rms_norm is None else ({"eps": eps}, [("rms_norm", rms_norm)])
     return _call(
         "all_reduce",
@@ -274,21 +284,38 @@ def all_gather(
     *,
     sizes: Sequence[int] | None = None,
     sums_gradient: bool = False,
+    invariant: bool | None = None,
 ) -> torch.Tensor:
     """`cat(every rank's x, dim)`, for any dtype. `sizes`, if given, is every rank's extent.
 
     The result counts once in the loss, or with `sums_gradient`, once for each rank.
     """
     options = {"dim": dim, "sizes": sizes, "sums_gradient": sums_gradient}
-    result: torch.Tensor = _call("all_gather", x, NO_WEIGHT, group, {}, options)
+    result: torch.Tensor = _call(
+        "all_gather", x, NO_WEIGHT, group, {"invariant": invariant}, options
+    )
     return result
 
 
 def reduce_scatter(
-    x: torch.Tensor, group: Group, dim: int = 0, *, sizes: Sequence[int] | None = None
+    x: torch.Tensor,
+    group: Group,
+    dim: int = 0,
+    *,
+    sizes: Sequence[int] | None = None,
+    invariant: bool | None = None,
 ) -> torch.Tensor:
     """This rank's part, along `dim`, of the sum over ranks of `x`."""
-    return replicas.reduce_scatter(x, group, dim, None if sizes is None else tuple(sizes))
+    check_group(group)
+    sizes = None if sizes is None else tuple(sizes)
+    return replicas.reduce_scatter(x, group, dim, sizes, _is_invariant(group, invariant))
+
+
+def _is_invariant(group: Group, invariant: bool | None) -> bool:
+    try:
+        return group.invariant if invariant is None else check_flag("invariant", invariant)
+    except (TypeError, ValueError) as error:
+        group.runtime.reject(error)
 
 
 def mixture_of_experts(
@@ -337,6 +364,7 @@ def replicated_experts(
 def _checked_experts(
     x: torch.Tensor, indices: torch.Tensor, weights: torch.Tensor, experts: Experts, group: Group
 ) -> tuple[torch.Tensor, Experts]:
+    refuse_invariance(group, EXPERTS_VARY)
     x, inward, down = autocast([x, experts.inward, experts.down])
     experts = experts._replace(inward=inward, down=down)
     if not torch.compiler.is_compiling():

@@ -42,7 +42,7 @@ def refuse_gradients(spec: Spec, tensors: Tensors) -> None:
 def apply_as(dtype: torch.dtype, spec: Spec, tensors: Tensors, group: Group | None) -> list[Any]:
     """Pre-activations, what was gathered, and the sum beside a norm stay wide."""
     count = 1 if ACTIVATIONS[spec.activation].gated else len(having("b", spec, tensors))
-    if count == 1 and _has_whole_rows(spec, tensors):
+    if count == 1 and not spec.invariant and _has_whole_rows(spec, tensors):
         values, scale, *others = apply(spec._replace(out_dtype=dtype), tensors, group)
         return [Quantized(values, scale), *others]
     results: list[Any] = [*apply(spec, tensors, group)]

@@ -14,7 +14,7 @@ import torch
 
 from ..gemms import gating
 from ..runtime.group import Group
-from ..spec.leaves import add_columns
+from ..spec.leaves import add_columns, add_to_size
 from ..spec.sparse import expand
 from ..spec.spec import Spec, having, index_in
 from . import workarounds
@@ -67,14 +67,14 @@ class _Product(NamedTuple):
         spec = Spec(name, roles, self.spec.alpha, invariant=invariant)
         return apply(spec, [a, b, *self.offs], None)[0]
 
-    def gradient_of_b(self, grad: torch.Tensor) -> torch.Tensor:
+    def gradient_of_b(self, grad: torch.Tensor, invariant: bool = False) -> torch.Tensor:
         """Laid out like `b`, or autograd would copy it before it became a weight's `grad`."""
         a = self.a
         if self.b.dim() == 2 and not self.offs:
             a, grad = _as_rows(a), _as_rows(grad)
         if _is_column_major(self.b):
-            return self.multiply(grad.mT, a).mT.sum_to_size(self.b.shape)
-        return self.multiply(a.mT, grad).sum_to_size(self.b.shape)
+            return self.multiply(grad.mT, a, invariant).mT.sum_to_size(self.b.shape)
+        return self.multiply(a.mT, grad, invariant).sum_to_size(self.b.shape)
 
 
 _Formula = Callable[[_Product], tuple[Gradient, Gradient]]
@@ -90,11 +90,14 @@ def _is_column_major(matrix: torch.Tensor) -> bool:
 
 def _of_local(product: _Product) -> tuple[Gradient, Gradient]:
     """Also with groups, because transposing turns their three kinds into one another."""
-    grad, grad_a = product.grad, None
+    grad, grad_a, invariant = product.grad, None, product.spec.invariant
+    b_is_input = bool(product.offs) and product.a.dim() == 3  # its groups are of columns
     if product.needs_a:
-        invariant = product.spec.invariant and not (product.offs and product.a.dim() == 3)
-        grad_a = product.multiply(grad, product.b.mT, invariant).sum_to_size(product.a.shape)
-    return grad_a, product.gradient_of_b(grad) if product.needs_b else None
+        grad_a = product.multiply(grad, product.b.mT, invariant and not b_is_input)
+        grad_a = (add_to_size if invariant else torch.Tensor.sum_to_size)(grad_a, product.a.shape)
+    if not product.needs_b:
+        return grad_a, None
+    return grad_a, product.gradient_of_b(grad, invariant and b_is_input)
 
 
 def _of_gemm(product: _Product) -> tuple[Gradient, Gradient]:
@@ -167,29 +170,31 @@ def _of_gather(product: _Product) -> tuple[Gradient, Gradient]:
 def _of_matrix_gather(
     product: _Product, dim: int, sizes: tuple[int, ...]
 ) -> tuple[Gradient, Gradient]:
-    grad_a = grad_b = None
+    spec, grad_a, grad_b = product.spec, None, None
+    # Only the input's gradient is invariant, and in a transposed product `b` is the input.
+    of_a, of_b = (spec.invariant and spec.gather == operand for operand in "ab")
     if product.needs_a:
-        grad, weight, alpha = product.grad, product.b.mT, product.spec.alpha
-        if alpha != 1:  # the epilogue would scale the gradient of what was gathered too
-            grad = grad * alpha
+        grad, weight, alpha = product.grad, product.b.mT, spec.alpha
+        if alpha != 1 and spec.return_gathered:  # the epilogue would scale that gradient too
+            grad, alpha = grad * alpha, 1.0
         if product.grad_gathered is not None:
             # What was gathered is a product with the identity. As more depth of the same GEMM,
             # it needs no collective that the ranks which left it unused would miss.
             identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
             grad = torch.cat([grad, product.grad_gathered], 1)
             weight = torch.cat([weight, identity])
-        options = {"dim": dim, "sizes": sizes, "alpha": 1.0}
+        options = {"dim": dim, "sizes": sizes, "alpha": alpha, "invariant": of_a}
         # Shards and partial sums travel as one type, so that they can share a round.
         if (
             dim == 0
             and product.needs_b
             and not torch.is_grad_enabled()
             and grad.dtype != torch.half
-            and not product.spec.invariant
+            and not of_a
         ):
             tensors = grad, weight, product.a
             grad_a, a = product.run("scatter_and_regather", *tensors, roles="a,b,shard", **options)
-            return grad_a, product._replace(a=a).gradient_of_b(product.grad)
+            return grad_a, product._replace(a=a).gradient_of_b(product.grad, of_b)
         (grad_a,) = product.run("gemm_reduce_scatter", grad, weight, **options)
     if product.needs_b:
         (grad_b,) = product.run(
@@ -199,7 +204,7 @@ def _of_matrix_gather(
             dim=1 - dim,
             sizes=sizes,
             column_major=_is_column_major(product.b),
-            invariant=False,
+            invariant=of_b,
         )
     return grad_a, grad_b
 

@@ -11,17 +11,19 @@ import torch
 
 from ..runtime.group import Group
 from ..spec.dtypes import is_supported
+from ..spec.leaves import add_pairwise
 from ..spec.spec import Spec
 from .dispatch import BACKWARD, Gradients, apply
 
 
-def all_reduce(x: torch.Tensor, group: Group, invariant: bool = False) -> torch.Tensor:
+def all_reduce(x: torch.Tensor, group: Group, invariant: bool | None = None) -> torch.Tensor:
+    invariant = group.invariant if invariant is None else invariant
     if x.dim() == 0:
         return all_reduce(x[None], group, invariant)[0]
     if not is_supported(x.dtype):  # the kernels add in fp32, which would lose digits
         every = apply(Spec("all_gather", "x", sizes=(1,) * group.size), [x[None]], group)[0]
-        return every.sum(0, dtype=x.dtype)
-    return apply(Spec("all_reduce", "x", invariant=bool(invariant)), [x], group)[0]
+        return add_pairwise(every.unbind()) if invariant else every.sum(0, dtype=x.dtype)
+    return apply(Spec("all_reduce", "x", invariant=invariant), [x], group)[0]
 
 
 class _SumGradient(torch.autograd.Function):
@@ -69,15 +71,16 @@ def _of_all_gather(ctx: Any, needs: Sequence[bool], grads: Gradients) -> Gradien
         return [None]
     if not spec.sums_gradient:
         return [shard(grad, ctx.group, spec.dim, spec.sizes)]
-    return [reduce_scatter(grad, ctx.group, spec.dim, spec.sizes)]
+    return [reduce_scatter(grad, ctx.group, spec.dim, spec.sizes, spec.invariant)]
 
 
 def reduce_scatter(
-    x: torch.Tensor, group: Group, dim: int, sizes: Sequence[int] | None
+    x: torch.Tensor, group: Group, dim: int, sizes: Sequence[int] | None, invariant: bool
 ) -> torch.Tensor:
     if not is_supported(x.dtype):
-        return shard(all_reduce(x, group), group, dim, sizes).clone()
-    return apply(Spec("reduce_scatter", "x", dim=dim, sizes=sizes), [x], group)[0]
+        return shard(all_reduce(x, group, invariant), group, dim, sizes).clone()
+    spec = Spec("reduce_scatter", "x", dim=dim, sizes=sizes, invariant=invariant)
+    return apply(spec, [x], group)[0]
 
 
 def _of_reduce_scatter(ctx: Any, needs: Sequence[bool], grads: Gradients) -> Gradients:
@@ -86,7 +89,7 @@ def _of_reduce_scatter(ctx: Any, needs: Sequence[bool], grads: Gradients) -> Gra
         return [None]
     sizes = spec.sizes or tuple(ctx.group.split(ctx.a_shape[spec.dim]))
     gather = Spec("all_gather", "x", dim=spec.dim, sizes=sizes, sums_gradient=True)
-    return apply(gather, [grad], ctx.group)
+    return apply(gather._replace(invariant=spec.invariant), [grad], ctx.group)
 
 
 BACKWARD.update(all_gather=_of_all_gather, reduce_scatter=_of_reduce_scatter)

@@ -22,7 +22,9 @@ def multiply(
     scaled = encoding.a_scale is not None
     if a.is_cpu and not scaled:  # most CPUs are a hundred times slower in 16 bits
         a, bs = a.float(), [b.float() for b in bs]
-    direct = epilogue.is_identity and all(scaled or output.dtype == a.dtype for output in outputs)
+    # A rank's share of an invariant sum must not go through the epilogue, which rounds a total.
+    any_dtype = scaled or epilogue.leaves is not None
+    direct = epilogue.is_identity and all(any_dtype or out.dtype == a.dtype for out in outputs)
     leading = outputs[0].shape[:-1]
     products = (
         outputs

@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from .. import functional
+from ..runtime.group import refuse_invariance
 from ..spec.activations import GATED
 from ..spec.epilogue import activate
+from ..spec.leaves import EXPERTS_VARY
 from .forward import (
     Layout,
     Siblings,
@@ -118,6 +120,7 @@ def _shared(x: Any, layout: Layout) -> Any:
 def _experts(module: Any, *arguments: Any, **keywords: Any) -> Any:
     """Each rank runs its slice of every expert, and the results are summed."""
     layout = module._ranks
+    refuse_invariance(layout.group, EXPERTS_VARY)
     keywords = {key: _shared(value, layout) for key, value in keywords.items()}
     part = type(module).forward(module, *(_shared(x, layout) for x in arguments), **keywords)
     return marked(functional.all_reduce(part, layout.group), layout, Kind.WHOLE, Kind.PART, part)

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from .. import functional
 from ..autograd.dispatch import apply
-from ..runtime.group import Group
+from ..runtime.group import Group, refuse_invariance
 from ..spec.quantized import Quantized
 from ..spec.spec import Spec, describe
 from .fp8 import Fp8Weight, block_results, quantized_operands
@@ -27,6 +27,11 @@ from .replicas import check_plain_parameters, note_running_models
 Sizes = Sequence[int] | None
 
 GROUPS: weakref.WeakValueDictionary[DeviceMesh, Group] = weakref.WeakValueDictionary()
+
+_SHARED_HEADS = (
+    "ranks that share a key head each add a part of its gradient; train on no more ranks than the "
+    "model has key heads"
+)
 
 _is_grad_enabled, _is_compiling = torch.is_grad_enabled, torch.compiler.is_compiling
 _is_autocasting = torch._C._is_any_autocast_enabled
@@ -161,11 +166,13 @@ def multiply(modules: Sequence[Any], x: torch.Tensor, sizes: Sizes, **keywords: 
     if isinstance(x, Gathered) and x._value is None:
         dim, sizes, x = x.sequence_dim, x.sizes, x.part
     elif isinstance(x := whole(x), DTensor):
-        x, dim, is_summed = _unwrap_input(x)
+        x, dim, is_summed = _unwrap_input(x, group)
     pairs = [pair for module in modules for pair in _operands(module)]
     peers = group if dim is not None or layout.whole_features else None
     a, b = _transposed(x, [weight for weight, _ in pairs], peers, keywords)
     gemms = gemms_of(modules)
+    if group.invariant and x.requires_grad and any(each._layout.own_rows for each in modules):
+        refuse_invariance(group, _SHARED_HEADS)
     if any(bias is not None for _, bias in pairs):
         keywords["bias"] = [bias for _, bias in pairs]
     if dim is not None:
@@ -181,13 +188,15 @@ def multiply(modules: Sequence[Any], x: torch.Tensor, sizes: Sizes, **keywords: 
     return marked(results, layout, Kind.PART, takes, x)
 
 
-def _unwrap_input(x: DTensor) -> tuple[torch.Tensor, int | None, bool]:
+def _unwrap_input(x: DTensor, group: Group) -> tuple[torch.Tensor, int | None, bool]:
     """The local tensor, the dimension to gather, and whether DTensor sums its gradient."""
     placement = x.placements[0]
     if type(placement) is Shard and placement.dim % x.dim() < x.dim() - 1:
         return x.to_local(), placement.dim, False
     if not placement.is_replicate():
         x = x.redistribute(placements=[Replicate()])
+    if group.invariant:  # DTensor would add rounded gradients, in an order of its own
+        return x.to_local(), None, False
     # Layers that share this input then share one reduction of its gradient.
     return x.to_local(grad_placements=[Partial()]), None, True
 
@@ -212,6 +221,7 @@ def row(module: Any, x: torch.Tensor, sizes: Sizes, layout: Layout) -> Any:
     if bias is not None and bias.requires_grad:
         bias = functional.sum_gradient(bias, group)
     if dim is None:
+        refuse_invariance(group, "a layer whose output is Partial leaves its sum to DTensor")
         result = gemms.gemm(a, b, bias=None if bias is None else bias / group.size, **keywords)
         return _finish(result, layout, x)
     _check_sequence_dim(x, group, dim)

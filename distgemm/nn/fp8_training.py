@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from .. import functional
-from ..runtime.group import Group
+from ..runtime.group import Group, refuse_invariance
 from ..spec.dtypes import DTYPES, is_supported
 from ..spec.spec import check_choice, check_sizes
 from .fp8 import Fp8Weight, Model, linear_layers, result_dtype_for, weights_of
@@ -44,6 +44,7 @@ def gemms_of(modules: Sequence[Any]) -> Any:
             raise ValueError("layers that share an input must be given to train_in_fp8 together")
     if layout.fp8_scaling is None:
         return functional
+    refuse_invariance(layout.group, "FP8 scales depend on the other rows and on the shards")
     return Fp8Gemms(layout.group, layout.fp8_scaling, all(map(_keeps_casts, modules)))
 
 

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from ..errors import MismatchError
-from ..runtime.group import Group, check_group
+from ..runtime.group import Group, check_group, refuse_invariance
 from . import blocks, expert_modules, huggingface, randomness, sequence
 from .forward import Layout, embedding, install, layout_of, linear
 from .fp8 import Model
@@ -170,6 +170,8 @@ def _steps(
             yield name, _Step(modules[name], placements, layout)
         if (style := _SHARDING.get(word)) is None:
             continue
+        if style.is_packed:
+            refuse_invariance(group, f"the ranks set the order of the features packed in {name}")
         if name not in modules:
             owner, _, attribute = name.rpartition(".")
             parameter = model.get_parameter(name)

@@ -74,7 +74,7 @@ class Operands(Call):
             raise ValueError("amax must be a float32 tensor of one element")
         if self.outs or self.amax is not None:
             self._check_writes()
-        if spec.invariant and (is_fp8(self.a.dtype) or self.encoding.compressed):
+        if spec.invariant and self.bs and (is_fp8(self.a.dtype) or self.encoding.compressed):
             raise TypeError(
                 "invariant=True needs dense operands of 16 or 32 bits, because scales and sparse "
                 "blocks do not end where its parts of K do; pass invariant=False"

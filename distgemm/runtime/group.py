@@ -143,6 +143,12 @@ def check_group(group: object) -> None:
         raise TypeError(f"group must come from distgemm.init(), not be a {type(group).__name__}")
 
 
+def refuse_invariance(group: Group, reason: str) -> None:
+    """For what all ranks do alike, and that cannot keep the promise of an invariant group."""
+    if group.invariant:
+        raise ValueError(f"the group was made with invariant=True, but {reason}")
+
+
 def group_with_id(number: int) -> Group:
     if (group := _groups.get(number)) is None:
         raise DistGemmError("the group of this operation no longer exists in this process")

@@ -8,6 +8,7 @@ import torch
 from .frame import Frame
 
 LEAVES = 8
+EXPERTS_VARY = "the sum over a token's experts has an order that depends on the ranks"
 
 
 class Leaves(NamedTuple):
@@ -61,6 +62,14 @@ def add_columns(matrix: torch.Tensor) -> torch.Tensor:
         halves = matrix[..., :half] + matrix[..., half : 2 * half]
         matrix = torch.cat([halves, matrix[..., -1:]], -1) if matrix.shape[-1] % 2 else halves
     return matrix.sum(-1, keepdim=True)
+
+
+def add_to_size(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """As `sum_to_size`, by an order that depends only on the number of terms."""
+    for dim, extent in enumerate([1] * (tensor.dim() - len(shape)) + [*shape]):
+        if extent != tensor.shape[dim]:
+            tensor = add_columns(tensor.float().movedim(dim, -1)).movedim(-1, dim).to(tensor.dtype)
+    return tensor.reshape(shape)
 
 
 def widened(values: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.jobs import Job
-from tests.programs import encoded_operations, experts, gpu_operations, operations
+from tests.programs import encoded_operations, experts, gpu_operations, invariance, operations
 from tests.ranks import LAUNCHERS
 
 ENCODED = encoded_operations.SECTIONS
@@ -30,6 +30,16 @@ def test_cpu_ranks(case):
     outputs = case.run()
     if case.name != "subgroups":  # under torchrun it calls nothing
         assert all(" on cpu" in output for output in outputs)
+
+
+@pytest.mark.parametrize(
+    "case",
+    CPU_JOBS[0].cases("invariance", [*invariance.CORE, "epilogues", "rms_norm"])
+    + CPU_JOBS[3].cases("invariance", ["refusals", "plain_collectives"])
+    + CPU_JOBS[5].cases("invariance", [*invariance.CORE, "epilogues", "rms_norm"]),
+)
+def test_invariance_on_one_three_and_four_ranks(case):
+    case.run()
 
 
 @pytest.mark.parametrize(
