@@ -29,7 +29,6 @@ from .spec.spec import (
     Operand,
     Weight,
     Weights,
-    check_flag,
     check_sizes,
     describe,
 )
@@ -258,8 +257,9 @@ def all_reduce(
     With a weight for `rms_norm` it returns `(normed, summed)`. The sum counts once in the loss.
     """
     check_group(group)
-    if c is None and rms_norm is None and out is None and isinstance(x, torch.Tensor):
-        return replicas.all_reduce(x, group, _is_invariant(group, invariant))
+    is_plain = c is None and rms_norm is None and out is None
+    if is_plain and isinstance(x, torch.Tensor) and (invariant is None or type(invariant) is bool):
+        return replicas.all_reduce(x, group, invariant)
     options, others = ({}, []) if rms_norm is None else ({"eps": eps}, [("rms_norm", rms_norm)])
     return _call(
         "all_reduce",
@@ -284,38 +284,21 @@ def all_gather(
     *,
     sizes: Sequence[int] | None = None,
     sums_gradient: bool = False,
-    invariant: bool | None = None,
 ) -> torch.Tensor:
     """`cat(every rank's x, dim)`, for any dtype. `sizes`, if given, is every rank's extent.
 
     The result counts once in the loss, or with `sums_gradient`, once for each rank.
     """
     options = {"dim": dim, "sizes": sizes, "sums_gradient": sums_gradient}
-    result: torch.Tensor = _call(
-        "all_gather", x, NO_WEIGHT, group, {"invariant": invariant}, options
-    )
+    result: torch.Tensor = _call("all_gather", x, NO_WEIGHT, group, {}, options)
     return result
 
 
 def reduce_scatter(
-    x: torch.Tensor,
-    group: Group,
-    dim: int = 0,
-    *,
-    sizes: Sequence[int] | None = None,
-    invariant: bool | None = None,
+    x: torch.Tensor, group: Group, dim: int = 0, *, sizes: Sequence[int] | None = None
 ) -> torch.Tensor:
     """This rank's part, along `dim`, of the sum over ranks of `x`."""
-    check_group(group)
-    sizes = None if sizes is None else tuple(sizes)
-    return replicas.reduce_scatter(x, group, dim, sizes, _is_invariant(group, invariant))
-
-
-def _is_invariant(group: Group, invariant: bool | None) -> bool:
-    try:
-        return group.invariant if invariant is None else check_flag("invariant", invariant)
-    except (TypeError, ValueError) as error:
-        group.runtime.reject(error)
+    return replicas.reduce_scatter(x, group, dim, None if sizes is None else tuple(sizes))
 
 
 def mixture_of_experts(

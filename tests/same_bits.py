@@ -178,7 +178,7 @@ def case(function):
         if backend == "hopper" and LEAVES % group.size == 0:
             _compile_ahead(group)
         # The promise holds within one backend, so local calls get the group's.
-        with mock.patch.object(runtime, "best_backend", lambda _: backend):
+        with mock.patch.object(runtime, "best_backend", return_value=backend):
             function(group, tally)
         print(f"{time.monotonic() - start:.1f} s")
         assert not tally.differences, "\n".join(tally.differences[:40])

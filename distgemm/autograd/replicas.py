@@ -71,15 +71,15 @@ def _of_all_gather(ctx: Any, needs: Sequence[bool], grads: Gradients) -> Gradien
         return [None]
     if not spec.sums_gradient:
         return [shard(grad, ctx.group, spec.dim, spec.sizes)]
-    return [reduce_scatter(grad, ctx.group, spec.dim, spec.sizes, spec.invariant)]
+    return [reduce_scatter(grad, ctx.group, spec.dim, spec.sizes)]
 
 
 def reduce_scatter(
-    x: torch.Tensor, group: Group, dim: int, sizes: Sequence[int] | None, invariant: bool
+    x: torch.Tensor, group: Group, dim: int, sizes: Sequence[int] | None
 ) -> torch.Tensor:
     if not is_supported(x.dtype):
-        return shard(all_reduce(x, group, invariant), group, dim, sizes).clone()
-    spec = Spec("reduce_scatter", "x", dim=dim, sizes=sizes, invariant=invariant)
+        return shard(all_reduce(x, group), group, dim, sizes).clone()
+    spec = Spec("reduce_scatter", "x", dim=dim, sizes=sizes, invariant=group.invariant)
     return apply(spec, [x], group)[0]
 
 
@@ -89,7 +89,7 @@ def _of_reduce_scatter(ctx: Any, needs: Sequence[bool], grads: Gradients) -> Gra
         return [None]
     sizes = spec.sizes or tuple(ctx.group.split(ctx.a_shape[spec.dim]))
     gather = Spec("all_gather", "x", dim=spec.dim, sizes=sizes, sums_gradient=True)
-    return apply(gather._replace(invariant=spec.invariant), [grad], ctx.group)
+    return apply(gather, [grad], ctx.group)
 
 
 BACKWARD.update(all_gather=_of_all_gather, reduce_scatter=_of_reduce_scatter)

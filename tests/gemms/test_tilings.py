@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from distgemm.gemms import exact
 from distgemm.ops.scales import encode_scales
 from distgemm.spec.encoding import Encoding
 from distgemm.spec.epilogue import Epilogue
 from distgemm.spec.frame import EagerFrame
+from distgemm.spec.leaves import Leaves
 from distgemm.spec.matrices import Matrices
 from tests.encoded import encode
 from tests.exact import Numbers
@@ -26,25 +28,31 @@ def numbers():
     return Numbers(torch.device("cuda"))
 
 
-def check_tilings(a, bs, epilogue, expected, dtype=torch.bfloat16):
+def each_tiling(a, bs, epilogue, shape, dtype=torch.bfloat16):
+    """Yields it with its result."""
     from distgemm.cuda.driver import get_device
     from distgemm.gemms.hopper import launch, local, precompile, tilings
 
     configs = tilings.configs_for(launch.variant_of("local", a, bs, dtype, epilogue, 1))
     list(precompile.compile_in_parallel([config.recipe() for config in configs]))
     assert configs
-    wrong = {}
     for config in configs:
-        outputs = [torch.full_like(expected, torch.nan, dtype=dtype)]
+        outputs = [a.new_full(shape, torch.nan, dtype=dtype)]
         if epilogue.amax is not None:
             epilogue.amax.zero_()
         # Few SMs, so that each takes several tiles.
         local.prepare(get_device(0), 12, Matrices(a, bs, outputs, epilogue), config)()
+        yield config.tiling, outputs[0]
+
+
+def check_tilings(a, bs, epilogue, expected, dtype=torch.bfloat16):
+    wrong = {}
+    for tiling, result in each_tiling(a, bs, epilogue, expected.shape, dtype):
         try:
-            assert_rounded(outputs[0], expected)
-            assert epilogue.amax is None or epilogue.amax == outputs[0].abs().max()
+            assert_rounded(result, expected)
+            assert epilogue.amax is None or epilogue.amax == result.abs().max()
         except AssertionError as error:
-            wrong[str(config.tiling)] = " ".join(str(error).split())[:160]
+            wrong[str(tiling)] = " ".join(str(error).split())[:160]
     assert not wrong, "\n".join(f"{tiling}: {error}" for tiling, error in wrong.items())
 
 
@@ -122,3 +130,53 @@ def test_groups_of_depth(numbers):
     expected = torch.stack([a[:, part].float() @ b[part].float() for part in parts])
     offsets = torch.tensor(ENDS, dtype=torch.int32, device=a.device)
     check_tilings(a, [b], Epilogue(encoding=Encoding(offsets=offsets)), expected)
+
+
+def normal(numbers, *shape):
+    return torch.randn(shape, generator=numbers.generator, device=numbers.device).bfloat16()
+
+
+def assert_all_alike(pairs):
+    """`pairs` has two tensors for each tiling."""
+    counts = {str(tiling): int((one != other).sum()) for tiling, (one, other) in pairs.items()}
+    wrong = {tiling: count for tiling, count in counts.items() if count}
+    assert not wrong, f"differing elements in {len(wrong)} of {len(counts)} tilings: {wrong}"
+
+
+# Fewer than eight leaves are one rank's share, which it sends in fp32 unless it is a single leaf.
+@pytest.mark.parametrize(
+    ("number", "dtype", "activation"),
+    [
+        (8, torch.bfloat16, None),
+        (8, torch.bfloat16, "geglu"),
+        (4, torch.float32, None),
+        (2, torch.float32, None),
+        (1, torch.bfloat16, None),
+    ],
+    ids=str,
+)
+def test_invariant_tilings_give_the_same_bits(numbers, number, dtype, activation):
+    for depth in (64, 320):  # of a leaf: one step, and more than the fewest stages
+        leaves, a = Leaves(number, depth, rounded=True), normal(numbers, M, number * depth)
+        bs = [normal(numbers, N, number * depth).T / 32 for _ in range(2 if activation else 1)]
+        epilogue = Epilogue(activation=activation, leaves=leaves)
+        results = dict(each_tiling(a, bs, epilogue, (M, N), dtype))
+        first = next(iter(results.values()))
+        assert_all_alike({tiling: (result, first) for tiling, result in results.items()})
+
+        # With exact leaves the bits differ only where a leaf lies at the edge of a rounding.
+        products = [exact.multiply(a, b, leaves) for b in bs]
+        expected = products[0].to(dtype)
+        if activation:
+            epilogue.apply(products, [expected])
+        assert (first != expected).float().mean() < 0.01
+        torch.testing.assert_close(first, expected, rtol=0.05, atol=0.1)
+
+
+def test_equal_rows_get_equal_bits_in_every_tiling(numbers):
+    """Without `invariant` too. Seven rows repeat, so each comes to every place in a tile."""
+    a = normal(numbers, 7, 2048)[kinds := torch.arange(M, device=numbers.device) % 7]
+    results = each_tiling(a, [normal(numbers, N, 2048).T], Epilogue(), (M, N))
+    pairs = {tiling: (result, result[kinds]) for tiling, result in results}
+    assert {tiling.splits for tiling in pairs} >= {1, 2, 4}
+    assert_all_alike(pairs)

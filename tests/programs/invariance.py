@@ -19,6 +19,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import distgemm as dg
+from distgemm.functional import all_gather, mixture_of_experts, reduce_scatter
 from distgemm.gemms.hopper import choice, tuning
 from distgemm.gemms.hopper.config import Variant
 from distgemm.gemms.hopper.tilings import configs_for
@@ -160,17 +161,16 @@ def rms_norm(group, tally):
 @case
 def plain_collectives(group, tally):
     """On any number of ranks, their order is the same for any number of rows."""
-    for dtype in (torch.float32, torch.float64):
-        x = normal(group, MANY, WIDTH, seed=group.rank, dtype=dtype)
-        expected = dg.all_reduce(x, group, invariant=True)
-        every = dg.all_gather(x[None], group)
-        torch.testing.assert_close(expected, every.sum(0))
-        tally.compare(dg.all_reduce(x[-1:], group, invariant=True), expected[-1:], "one row")
-        part = dg.reduce_scatter(x, group, invariant=True)
-        tally.compare(part, group.shard(expected), "reduce_scatter")
-        own = group.shard(x).clone().requires_grad_()
-        dg.all_gather(own, group, sums_gradient=True, invariant=True).backward(x)
-        tally.compare(own.grad, group.shard(expected), "the gradient of all_gather")
+    with invariant_group(group) as group:
+        for dtype in (torch.float32, torch.float64):
+            x = normal(group, MANY, WIDTH, seed=group.rank, dtype=dtype)
+            expected = dg.all_reduce(x, group)
+            torch.testing.assert_close(expected, all_gather(x[None], group).sum(0))
+            tally.compare(dg.all_reduce(x[-1:], group), expected[-1:], "one row")
+            tally.compare(reduce_scatter(x, group), group.shard(expected), "reduce_scatter")
+            own = group.shard(x).clone().requires_grad_()
+            all_gather(own, group, sums_gradient=True).backward(x)
+            tally.compare(own.grad, group.shard(expected), "the gradient of all_gather")
 
 
 @case
@@ -307,7 +307,7 @@ def layers(group, tally):
         result = dg.gemm_all_reduce(*product.along_k(product.a), group)
         tally.compare(result, product.expected, "the group's default")
         bits = product.a.to(torch.float8_e4m3fn)
-        tally.compare(dg.all_gather(group.shard(bits), group), bits, "a gather of FP8")
+        tally.compare(all_gather(group.shard(bits), group), bits, "a gather of FP8")
 
 
 @case
@@ -331,7 +331,7 @@ def refusals(group, tally):
     with pytest.raises(ValueError, match="groups of K"):
         dg.grouped_gemm(a, b, offs=ends, invariant=True)
     with pytest.raises(TypeError, match="must be True or False"):
-        dg.reduce_scatter(a, group, invariant="yes")
+        dg.all_reduce(a, group, invariant="yes")
     for operation in reductions:
         if 8 % ranks:
             refused(f"which {ranks} ranks cannot share", operation)
@@ -347,7 +347,7 @@ def refusals(group, tally):
                 operation(a, b, group, invariant=True, reduce_dtype=a.dtype if last else None)
     if 8 % ranks == 0:
         refused("cannot be invariant", dg.gemm_reduce_scatter, schedule="ring")
-    tally.compare(dg.all_gather(group.shard(a), group), a, "the group is still in step")
+    tally.compare(all_gather(group.shard(a), group), a, "the group is still in step")
 
 
 @case
@@ -364,7 +364,7 @@ def refusals_of_layers(group, tally):
             dg.nn.train_in_fp8(dg.nn.GatedMLP(128, 256, group=group, **options))(x)
         experts = [normal(group, 2, 128, 128)] * 3
         with pytest.raises(ValueError, match=text + "experts"):
-            dg.mixture_of_experts(x, x.new_zeros(4, 1).long(), x[:, :1], experts, group)
+            mixture_of_experts(x, x.new_zeros(4, 1).long(), x[:, :1], experts, group)
         with pytest.raises(ValueError, match=text + "packed"):
             dg.nn.parallelize(nn.Sequential(nn.Linear(8, 8)), group, {"0": "packed_rowwise"})
         model = small("llama", num_key_value_heads=1, num_hidden_layers=1).to(group.device)
