@@ -343,7 +343,7 @@ def refusals(group, tally):
             refused("the ranks must hold", operation, a[:, :depth], b[:depth])
             refused("invariant", operation, kind=dg.MismatchError, invariant=last)
             # One rank's mistake is every rank's error.
-            with pytest.raises(ValueError if last else dg.MismatchError, match="reduce_dtype"):
+            with pytest.raises(ValueError, match="reduce_dtype"):
                 operation(a, b, group, invariant=True, reduce_dtype=a.dtype if last else None)
     if 8 % ranks == 0:
         refused("cannot be invariant", dg.gemm_reduce_scatter, schedule="ring")
