@@ -6,9 +6,11 @@ import re
 import pytest
 import torch
 
+from distgemm.tools.bench import local
 from distgemm.tools.bench.case import COLLECTIVES, CUTLASS_SCHEDULES, Case
 from distgemm.tools.bench.data import Data
 from tests.commands import assert_refused, output_of, run_command
+from tests.exact import GATES
 from tests.ranks import LAUNCHERS, run_python, run_ranks
 
 QUICK = "--iterations 2 --warmup-iterations 0 --rounds 1"
@@ -50,13 +52,20 @@ for line in sys.argv[1:]:
 
 
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_cutlass_schedules_under_a_launcher(tmp_path, launcher):
+def test_cutlass_schedules_and_invariance_under_a_launcher(tmp_path, launcher):
     lines = [
         f"bench --schedule {name} --m 33 --n 21 --k 40 {QUICK} --json {tmp_path / name}"
         for name in CUTLASS_SCHEDULES
     ]
+    invariant = tmp_path / "invariant"
+    lines.append(f"bench --invariant --shape 33x64x256 {QUICK} --json {invariant}")
     result = run_ranks(2, ["-c", EACH_COMMAND, *lines], launcher=launcher)
     assert result.returncode == 0, result.stderr
+    results = json.loads(invariant.read_text())["results"]
+    assert [each["case"]["op"] for each in results] == [*COLLECTIVES]
+    for each in results:
+        assert each["seconds"]["ordinary"] > 0
+        assert 1e-3 < each["errors"]["ordinary"] != each["errors"]["distgemm"] < 3e-3
     found = {}
     for name in CUTLASS_SCHEDULES:
         (measured,) = json.loads((tmp_path / name).read_text())["results"]
@@ -77,6 +86,7 @@ def test_cutlass_schedules_under_a_launcher(tmp_path, launcher):
         "--bias --activation relu",
         "--bias --activation gelu --beta 1 --layout nn",
         "--bias --activation swiglu --layout tt",
+        "--bias --activation relu2 --invariant",
     ],
 )
 def test_a_local_gemm_with_an_epilogue(flags):
@@ -84,6 +94,25 @@ def test_a_local_gemm_with_an_epilogue(flags):
     output = output_of(f"bench --op gemm --backend cpu {shapes} {flags} {QUICK}")
     assert [line.split()[-1] for line in output.splitlines() if "x24x" in line] == ["ok"]
     assert "geometric mean" in output
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_the_reference_and_the_baselines_use_the_gate_of_the_case(name):
+    data = Data(Case("gemm", 32, 64, 64, dtype="float32", activation=name), torch.device("cpu"), 0)
+    gate, up = (data.a @ data.b).chunk(2, -1)
+    for other, function in GATES.items():
+        assert (data.count_wrong(function(gate) * up) == 0) == (other == name)
+    for contender in local.contenders(data).values():
+        assert data.count_wrong(contender(0)) == 0
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_several_activations_in_one_table(on_gpu):
+    flags = "--shape 64x128x64 --activation geglu --activation relu2"
+    output = output_of(f"bench --op gemm {flags} {QUICK}" + " --backend cpu" * (not on_gpu))
+    rows = [line.split() for line in output.splitlines() if "x128x" in line]
+    assert [(row[1], row[-1]) for row in rows] == [("geglu", "ok"), ("relu2", "ok")]
+    assert ("\n  compiled: " in output) == on_gpu, output
 
 
 CORRUPT_RANK_1 = """
@@ -131,6 +160,8 @@ def test_the_check_counts_each_wrong_element(op, dtype):
         ("--shape 8x8", "MxNxK"),
         ("--shape 8x8x8 --m 8", "only one of"),
         ("--m 0", "positive"),
+        ("--invariant --dtype fp8", "--invariant"),
+        ("--invariant --op gemm --groups 4", "--invariant"),
         ("--l -1", "positive"),
         ("--suite bert", "--suite"),
         ("--suite square --op gemm_all_reduce", "has no shape"),

@@ -17,6 +17,9 @@ COLLECTIVES: dict[str, Collective] = {
 }
 OPERATIONS = ("gemm", *COLLECTIVES, "mlp", "experts")
 
+# Contenders: our own call without `invariant`, and torch's GEMM before a compiled activation.
+ORDINARY, COMPILED = "ordinary", "torch, compiled"
+
 # The operation, our schedule, and whether columns travel instead of rows.
 CUTLASS_SCHEDULES = {
     "AllGather1D_TilingCD_RotatingA": ("all_gather_gemm", "rotate", False),
@@ -98,6 +101,7 @@ class Case:
     skew: bool = False
     top_k: int = 0
     backward: bool = False
+    invariant: bool = False
 
     def __post_init__(self) -> None:
         check_choice("--op", self.op, OPERATIONS)
@@ -124,6 +128,8 @@ class Case:
             raise ValueError(
                 f"{self.activation} splits N into gate and up, so it needs an even N and no --beta"
             )
+        if self.invariant and not (self.is_plain and self.op in ("gemm", *COLLECTIVES)):
+            raise ValueError("--invariant takes no FP8, --sparse, --groups, or --op mlp or experts")
         if self.op == "experts":
             self._check_experts()
         elif self.top_k or self.backward:
@@ -210,6 +216,7 @@ class Case:
         """In words, for a heading."""
         scaled = f" scaled by {self.scaling}" if self.scaling else ""
         words = self.dtype + scaled + ", 2:4 sparse" * self.sparse + ", skewed groups" * self.skew
+        words += ", invariant" * self.invariant
         return words + f", top {self.top_k}" * bool(self.top_k) + ", with backward" * self.backward
 
     def group_sizes(self) -> tuple[int, ...]:

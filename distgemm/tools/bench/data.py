@@ -5,10 +5,10 @@ import itertools
 import math
 
 import torch
-import torch.nn.functional as F
 
 from ...ops.scales import encode_scales
 from ...schedules.program import Box, Chunk, Problem, Program
+from ...spec.activations import ACTIVATIONS
 from ...spec.dtypes import DTYPES
 from ...spec.epilogue import activate
 from ...spec.frame import EagerFrame
@@ -22,6 +22,9 @@ _CHECKED_AT_ONCE = 1 << 25
 # Hopper keeps 14 bits of an FP8 sum over 128 K, which errs by 1.2e-4 of the result's deviation, as
 # a root mean square. This is 16 times that. Losing 128 of 16384 K errs by 0.09.
 _FP8_SLACK = 2e-3
+
+# An invariant sum rounds its eight leaves and its total to bf16, and the total has variance 1.
+_LEAF_SLACK = 4 * torch.finfo(torch.bfloat16).eps
 
 
 class Data:
@@ -133,22 +136,27 @@ class Data:
 
     @functools.cached_property
     def _reference(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._reference_in(self.precise)
+
+    def _reference_in(self, precise: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
         """The result in higher precision, and how far from it each element may be."""
         case, eps = self.case, torch.finfo(self.dtype).eps
         if case.collective in ("scatter", "all-reduce"):
             box = self.problem.result(self.rank)
-            total = torch.zeros((box.rows, box.columns), dtype=self.precise, device=self.device)
+            total = torch.zeros((box.rows, box.columns), dtype=precise, device=self.device)
             magnitude = torch.zeros_like(total)
             for rank in range(case.ranks):
-                partial = self._partial(rank, box, self.precise)
+                partial = self._partial(rank, box, precise)
                 total += partial
                 magnitude += partial.abs_()
             # Each partial sum is rounded to be sent; in a ring, each running sum.
             slack = magnitude.mul_(eps * (case.ranks / 2 if case.schedule == "ring" else 1))
         else:
-            total = self.multiply(*self.factors.decoded(self.precise))
+            total = self.multiply(*self.factors.decoded(precise))
             slack = total.new_zeros(())
         accumulation = 8e-6 * math.sqrt(case.k) + (_FP8_SLACK if case.scaling else 0)
+        if case.invariant and self.dtype == torch.bfloat16:
+            accumulation += _LEAF_SLACK
         slack = (slack + accumulation) * abs(case.alpha)
         total *= case.alpha
         if self.c is not None:
@@ -157,10 +165,19 @@ class Data:
             total += self.bias
         if case.gated:
             gate, up = total.chunk(2, -1)
-            total, slack = F.silu(gate) * up, slack * (gate.abs() + up.abs() + 1)
+            total = activate(case.activation, gate) * up
+            slack = slack * (gate.abs() + up.abs() + 1)
         else:
+            if ACTIVATIONS[case.activation].function.squared:
+                slack = slack * (2 * total.abs() + 1)
             total = activate(case.activation, total)
         return total, total.abs().mul_(eps).add_(slack).add_(torch.finfo(self.dtype).tiny)
+
+    def errors(self, results: dict[str, torch.Tensor]) -> dict[str, float]:
+        """The norm of each one's difference from a product in fp64, over that product's norm."""
+        exact, _ = self._reference_in(torch.float64)
+        size = float(exact.norm()) or 1.0
+        return {name: float((result - exact).norm()) / size for name, result in results.items()}
 
     def count_wrong(self, result: torch.Tensor, leeway: float = 1) -> int:
         expected, bound = self._reference

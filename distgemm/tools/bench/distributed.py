@@ -26,7 +26,7 @@ from ...spec.frame import EagerFrame
 from ...spec.matrices import Matrices
 from ...spec.spec import describe
 from . import rivals
-from .case import Case
+from .case import ORDINARY, Case
 from .data import Data, PerTensorData
 from .local import keywords_of
 from .rotation import rotated, rotating
@@ -154,8 +154,10 @@ class Operation(Data):
             run = functools.partial(run_locally, Gemm, backend=backend, sms=runtime.transport.sms)
             return rotating(run, [*alone])
 
+        ordinary = functools.partial(self.ours, ordinary=True)
         found = {
             "distgemm": rotating(self.ours, operands),
+            **({ORDINARY: rotating(ordinary, operands)} if case.invariant else {}),
             **self._baseline_contenders(operands),
             "our gemm": by(runtime.backend_for(case.dtype)),
         }
@@ -185,16 +187,22 @@ class Operation(Data):
         return self._baselines.transfer(problem, 2 if case.collective == "all-reduce" else 1)
 
     def ours(
-        self, a: torch.Tensor, b: Any, a_scale: torch.Tensor | None, b_scale: torch.Tensor | None
+        self,
+        a: torch.Tensor,
+        b: Any,
+        a_scale: torch.Tensor | None,
+        b_scale: torch.Tensor | None,
+        ordinary: bool = False,
     ) -> torch.Tensor:
         case, keywords, shard = self.case, keywords_of(self), self._group.shard
+        keywords["invariant"] = case.invariant and not ordinary
         if case.columns:
             keywords |= {"gather": "b"} if case.collective == "gather" else {"dim": -1}
         if case.collective == "gather":
             a, b = (a, shard(b, 1)) if case.columns else (shard(a), b)
             if a_scale is not None and case.scaling != "tensor":
                 a_scale = shard(a_scale)
-        else:  # as the baselines do; by default fp16 would travel as fp32
+        elif not case.invariant:  # as the baselines do; by default fp16 would travel as fp32
             keywords["reduce_dtype"] = self.dtype
         if case.scaling:
             keywords |= {"a_scale": a_scale, "b_scale": b_scale}

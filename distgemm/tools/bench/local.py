@@ -1,16 +1,16 @@
-"""The contenders for a local GEMM: ours, and the ways to write it in eager torch."""
+"""The contenders for a local GEMM: ours, and the ways to write it in torch."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from ...errors import DistGemmError
 from ...functional import gemm, grouped_gemm
 from ...spec.epilogue import activate
 from . import rivals
+from .case import COMPILED, ORDINARY
 from .data import Data
 from .rotation import rotated, rotating
 from .timing import Contender
@@ -37,7 +37,13 @@ def contenders(data: Data) -> dict[str, Contender]:
     gated = data.case.gated
     if gated and data.bias is not None:
         keywords["bias"] = data.bias.chunk(2)
-    forms = {"distgemm": lambda a, b: gemm(a, b.chunk(2, -1) if gated else b, **keywords)}
+
+    def ours(a: torch.Tensor, b: torch.Tensor, invariant: bool = data.case.invariant) -> Any:
+        return gemm(a, b.chunk(2, -1) if gated else b, invariant=invariant, **keywords)
+
+    forms: dict[str, _Form] = {"distgemm": ours}
+    if data.case.invariant:
+        forms[ORDINARY] = functools.partial(ours, invariant=False)
     return {name: rotating(form, operands) for name, form in (forms | _torch_forms(data)).items()}
 
 
@@ -66,16 +72,31 @@ def _torch_forms(data: Data) -> dict[str, _Form]:
         return a @ b if case.alpha == 1 else fused(a.new_empty(()), a, b, beta=0, alpha=case.alpha)
 
     def gate(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-        return F.silu(gate).mul_(up)
+        return activate(case.activation, gate).mul_(up)
 
+    def finish(product: torch.Tensor) -> torch.Tensor:
+        return gate(*product.chunk(2, -1)) if case.gated else activate(case.activation, product)
+
+    forms: dict[str, _Form] = {"torch": lambda a, b: finish(linear(a, b))}
     if case.gated:
         halves = (None, None) if bias is None else bias.chunk(2)
-        return {
-            "torch": lambda a, b: gate(*linear(a, b).chunk(2, -1)),
-            "torch, two GEMMs": lambda a, b: gate(*map(linear, (a, a), b.chunk(2, -1), halves)),
-        }
-    forms: dict[str, _Form] = {"torch": lambda a, b: activate(case.activation, linear(a, b))}
+        forms["torch, two GEMMs"] = lambda a, b: gate(*map(linear, (a, a), b.chunk(2, -1), halves))
+    if case.activation and data.a.is_cuda:
+        try:
+            compiled = _compiled(finish, linear(data.a, data.b))
+            forms[COMPILED] = lambda a, b: compiled(linear(a, b))
+        except torch._dynamo.exc.ShortenTraceback as error:  # no Triton or no C compiler
+            data.notes.append(f"torch.compile failed: {str(error).splitlines()[0]}")
     # cuBLASLt's own gelu is the tanh form, which is another function.
     if case.activation == "relu" and bias is not None and c is None and case.batches == 1:
         forms["torch, fused"] = lambda a, b: torch._addmm_activation(bias, a, b, alpha=case.alpha)
     return forms
+
+
+def _compiled(
+    function: Callable[[torch.Tensor], torch.Tensor], example: torch.Tensor
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    torch.compiler.reset()  # or earlier cases would use up the function's recompilations
+    compiled = torch.compile(function, fullgraph=True, dynamic=False)
+    compiled(example)
+    return compiled

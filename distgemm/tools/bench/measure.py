@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ...runtime.group import Group
 from ...spec.dtypes import DTYPES
 from . import local
-from .case import Case
+from .case import ORDINARY, Case
 from .data import Data
 from .distributed import BASELINES, Baselines, Operation
 from .experts import Mixture
@@ -34,6 +34,7 @@ class Measurement:
     plan: str | None = None
     predicted_seconds: float | None = None
     notes: tuple[str, ...] = ()  # on what the rivals did, where it is not the obvious
+    errors: dict[str, float] = dataclasses.field(default_factory=dict)  # against fp64, if invariant
 
     @property
     def ours(self) -> float:
@@ -66,7 +67,8 @@ def measure(
         local_one = _checked(
             case, data.count_wrong, group, timings, runtime.backend_for(case.dtype)
         )
-        return dataclasses.replace(local_one, notes=tuple(data.notes))
+        errors = _errors(data, group, timings)
+        return dataclasses.replace(local_one, notes=tuple(data.notes), errors=errors)
     if case.op == "experts":
         return _of_experts(case, group, effort)
     baselines = Baselines(group, DTYPES[case.result_dtype], communicator)
@@ -77,6 +79,8 @@ def measure(
         if hasattr(runtime.transport, "peers"):  # a rig
             runtime.transport.peers = subject
         timings = compare(subject.contenders(), group.device, effort, runtime.agreement)
+        if case.invariant and isinstance(subject, Operation):
+            subject.ours(*subject.arguments)  # or the last plan would be the ordinary call's
         group.synchronize()
     finally:
         baselines.release()
@@ -93,7 +97,17 @@ def measure(
         plan=str(plan),
         predicted_seconds=plan.predicted_seconds,
         notes=tuple(dict.fromkeys(subject.notes)),
+        errors=_errors(subject, group, timings),
     )
+
+
+def _errors(data: Data, group: Group, timings: dict[str, Timing]) -> dict[str, float]:
+    """The largest of any rank."""
+    if not data.case.invariant:
+        return {}
+    own = data.errors({name: timings[name].result for name in ("distgemm", ORDINARY)})
+    ranks = [*map(marshal.loads, group.runtime.agreement.exchange(marshal.dumps(own)))]
+    return {name: max(errors[name] for errors in ranks) for name in own}
 
 
 def _of_experts(case: Case, group: Group, effort: Effort) -> Measurement:

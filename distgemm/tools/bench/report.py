@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ... import files
 from ..terminal import microseconds, table
-from .case import RIGS
+from .case import COMPILED, ORDINARY, RIGS
 
 if TYPE_CHECKING:  # it imports torch, which reading results does without
     from .measure import Measurement
@@ -30,8 +30,12 @@ _LEGEND = {
     "symmetric": "a baseline, the best of torch's symmetric-memory operations",
     "/ floor": "time over the longer of GEMM and transfer, so 1 is perfect overlap",
     "torch": "the baseline, torch's best form",
+    "compiled": "torch's GEMM, and then the activation from torch.compile",
     "dense": "torch with a dense weight",
     "speed-up": "the best baseline over time, so above 1 distgemm is faster",
+    "/ ordinary": "time over that of the same call without invariant",
+    "error": "the norm of the difference from fp64, over the result's",
+    "ordinary error": "the same without invariant",
     "check": "every element against a more precise product",
 }
 # The stored name of the first baseline is also that of a schedule.
@@ -42,6 +46,8 @@ def _row(measurement: Measurement) -> dict[str, str]:
     case, seconds = measurement.case, measurement.seconds
     batches = f"x{case.batches}" if case.batches > 1 else ""
     row = {"MxNxK": f"{case.m}x{case.n}x{case.k}{batches}"}
+    if case.activation:
+        row["activation"] = case.activation
     if case.groups:
         row["groups"] = str(case.groups)
     if "transfer" in seconds:
@@ -62,9 +68,15 @@ def _row(measurement: Measurement) -> dict[str, str]:
         row["/ floor"] = f"{measurement.ours / measurement.floor:.3f}"
     else:
         row["torch"] = microseconds(measurement.rival)
+        if COMPILED in seconds:
+            row["compiled"] = microseconds(seconds[COMPILED])
         if case.sparse:
             row["dense"] = microseconds(seconds["dense"])
     row["speed-up"] = f"{measurement.rival / measurement.ours:.3f}"
+    if case.invariant:
+        row["/ ordinary"] = f"{measurement.ours / seconds[ORDINARY]:.3f}"
+        row["error"] = f"{measurement.errors['distgemm']:.2e}"
+        row["ordinary error"] = f"{measurement.errors[ORDINARY]:.2e}"
     row["check"] = f"{measurement.wrong_elements} WRONG" if measurement.wrong_elements else "ok"
     return row
 
@@ -88,7 +100,7 @@ def print_tables(measurements: Sequence[Measurement], setting: dict[str, object]
         )
         rows = [_row(measurement) for measurement in group]
         blank = dict.fromkeys(max(rows, key=len), "")
-        print(table([blank | row for row in rows], shown - {"schedule"}))
+        print(table([blank | row for row in rows], shown - {"schedule", "activation"}))
         for note in _notes(group):
             print(f"Note: {note}")
         if len(group) > 1:

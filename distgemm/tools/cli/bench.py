@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -50,7 +51,13 @@ def bench(
     alpha: Annotated[float, typer.Option(help="Scales the product.")] = 1.0,
     beta: flags.Beta = 0.0,
     bias: flags.Bias = False,
-    activation: flags.Activation = None,
+    activations: Annotated[
+        list[str] | None,
+        typer.Option("--activation", help=f"{flags.ACTIVATION_NAMES}; may be repeated."),
+    ] = None,
+    invariant: Annotated[
+        bool, typer.Option("--invariant", help="With invariant=True, beside the ordinary call.")
+    ] = False,
     schedule: flags.Schedule = "auto",
     backend: flags.Backend = None,
     ranks: flags.Ranks = None,
@@ -105,12 +112,14 @@ def bench(
         alpha=alpha,
         beta=beta,
         bias=bias,
-        activation=activation,
+        invariant=invariant,
         groups=groups[0] if groups and op == "experts" else 0,
         top_k=top_k,
         backward=backward,
     )
     cases = flags.in_groups(cases, groups or [], skew)
+    if activations:
+        cases = [replace(case, activation=name) for name in activations for case in cases]
     flags.check_rig(rig, cases, gpus)
     if trace is not None and (len(cases) > 1 or cases[0].op not in COLLECTIVES):
         raise ValueError(f"--trace needs one shape and one --op of {', '.join(COLLECTIVES)}")

@@ -45,9 +45,8 @@ Sparse = Annotated[bool, typer.Option("--sparse", help="With a 2:4 sparse weight
 TopK = Annotated[int, typer.Option(min=0, help="For --op experts: how many a token chooses.")]
 Layout = Annotated[str, typer.Option(help="nt is x @ W.T, nn is g @ W, tn is g.T @ x; or tt.")]
 Bias = Annotated[bool, typer.Option("--bias", help="Add a bias.")]
-Activation = Annotated[
-    str | None, typer.Option(help=f"One of {', '.join(filter(None, ACTIVATIONS))}.")
-]
+ACTIVATION_NAMES = f"One of {', '.join(filter(None, ACTIVATIONS))}"
+Activation = Annotated[str | None, typer.Option(help=f"{ACTIVATION_NAMES}.")]
 Schedule = Annotated[str, typer.Option(help="auto, a schedule's name, or CUTLASS's name for it.")]
 Backend = Annotated[str | None, typer.Option(help="hopper, portable or cpu.")]
 Rig = Annotated[str | None, typer.Option(help=f"Use one GPU: {', '.join(RIGS)}.")]
