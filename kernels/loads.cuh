@@ -8,7 +8,8 @@ DG_INLINE void prefetch_maps(const Operand& operand) {
     if (operand.last_rows > 0) prefetch_map(operand.maps[1]);
 }
 
-// One CTA's share of an operand's tile: `extent` rows or columns that `sharers` CTAs need.
+// One CTA's share of an operand's tile: `extent` rows or columns that `sharers` CTAs load. Any
+// other CTAs that need them only receive.
 //
 // TMA is slow to fill rows past a matrix's end with zeros, so a K-major operand's are not loaded.
 // Whatever the stage holds in their place only reaches products that are never stored.
@@ -19,7 +20,7 @@ struct Share {
 
     // Returns the bytes that all sharers load together.
     DG_INLINE u32 aim(const Operand& operand, int offset, int start, int share) {
-        map = offset;
+        map = share < sharers ? offset : -1;
         if constexpr (!Layout::kKMajor) return extent * 128;
         int rows = 0;
 #pragma unroll
@@ -69,7 +70,7 @@ struct TileLoads {
     const GemmArguments& arguments;
     const Seat seat;
     Share<LayoutA, kTileM, kClusterN> a;
-    Share<LayoutB, kOutputColumns, kClusterM> b;  // or the gate, whose shape up has too
+    Share<LayoutB, kOutputColumns, DG_LOADERS_OF_B> b;  // or the gate, whose shape up has too
     u32 bytes;
 
     DG_INLINE TileLoads(const GemmArguments& arguments, const Tile& tile, Seat seat)

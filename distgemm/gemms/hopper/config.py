@@ -213,6 +213,12 @@ class KernelConfig:
         return math.gcd(self.output_columns, _SCALE_BLOCK) if blocked else 1
 
     @cached_property
+    def loaders_of_b(self) -> int:
+        """The CTAs that each load a share for all. One that lies along K has whole swizzles."""
+        sharers = self.tiling.cluster_m
+        return math.gcd(sharers, self.output_columns // 8) if self.k_major[1] else sharers
+
+    @cached_property
     def b_row_bytes(self) -> int:
         return 128 if self.k_major[1] else math.gcd(self.output_columns * 2, 128)
 
@@ -285,7 +291,6 @@ class KernelConfig:
             and (not variant.leaves or self._can_add_leaves)
             and not (variant.grouping and (self.strips > 1 or tiling.pingpong or tiling.splits > 1))
             and self._busy_registers + _SPARE_REGISTERS <= self._registers[1]
-            and self.output_columns % (8 * tiling.cluster_m) == 0
             and self.accumulators + spare_registers <= self._registers[1]
             and (self.consumers < 3 or self.accumulators <= 96)
             and not (variant.quantizes and self.output_columns % _SCALE_BLOCK)
@@ -346,6 +351,7 @@ class KernelConfig:
             "A_K_MAJOR": int(self.k_major[0]),
             "B_K_MAJOR": int(self.k_major[1]),
             "B_ROW_BYTES": self.b_row_bytes,
+            "LOADERS_OF_B": self.loaders_of_b,
             "WGMMA_TEXT": self._wgmma_text(),
             "WGMMA_ACCUMULATORS(d)": ", ".join(
                 f'"+f"(d({i}))' for i in range(self._wgmma_columns // 2)

@@ -147,7 +147,7 @@ def describe_gemm(config: KernelConfig, matrices: Matrices) -> Launch:
             launch.map(TensorMap(place, matrix, batches, height, width, reads_ahead=alone), rows)
 
     map_operand(fields.a, a, config.k_major[0], tiling.tile_m, tiling.cluster_n, 128)
-    b_box = config.k_major[1], config.output_columns, tiling.cluster_m, config.b_row_bytes
+    b_box = config.k_major[1], config.output_columns, config.loaders_of_b, config.b_row_bytes
     for index, b in enumerate(() if encoding.compressed else bs):
         map_operand(fields.b[index], b.mT, *b_box)
     for destination, output in zip(fields.d, outputs, strict=False):
