@@ -23,8 +23,12 @@ SCHEDULES: dict[Collective, dict[str, Schedule]] = {
 }
 
 # In these, one sum adds all ranks' terms of an element.
-INVARIANT = ("rotate", "sequential", "direct", "one-shot", "two-shot")
+_ONE_SUM = ("sequential", "direct", "one-shot", "two-shot")
 NOT_INVARIANT = "it adds the ranks' terms in an order of its own, so it cannot be invariant"
+
+
+def is_invariant(schedule: str, collective: Collective) -> bool:
+    return collective == "gather" or schedule in _ONE_SUM
 
 
 def names_of(collective: Collective) -> list[str]:

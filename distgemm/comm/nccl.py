@@ -150,6 +150,11 @@ class NcclRound(MappedRound):
     def send(self, frame: Frame, source: torch.Tensor, chunk: Chunk) -> None:
         frame.call(functools.partial(self._send, chunk, None), source)
 
+    def send_chosen(
+        self, frame: Frame, source: torch.Tensor, chosen: torch.Tensor, chunk: Chunk
+    ) -> None:
+        self.send(frame, source, chunk)  # NCCL needs to know a transfer's size on the host
+
     def send_copies(self, frame: Frame) -> None:
         Round.send_copies(self, frame)  # one by one, because NCCL's steps lie between them
 

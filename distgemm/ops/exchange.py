@@ -38,9 +38,10 @@ class _GatherNumbers(AllGather):
         return agreed._replace(task=agreed.task._replace(keeps_nans=False))
 
 
-def _are_few(rows: torch.Tensor, group: Group, sizes: Sequence[int]) -> bool:
-    size = sum(sizes) * rows.shape[1] * rows.itemsize
-    return size <= (FEW_BYTES if group.runtime.transport.inbox_bytes else 0)
+def _go_everywhere(rows: torch.Tensor, group: Group, sizes: Sequence[int]) -> bool:
+    """NCCL sends all rows anyway, and a plain collective takes them to each host only once."""
+    size, transport = sum(sizes) * rows.shape[1] * rows.itemsize, group.runtime.transport
+    return bool(transport.hosts) or size <= (FEW_BYTES if transport.inbox_bytes else 0)
 
 
 @functools.lru_cache(maxsize=64)
@@ -91,7 +92,7 @@ def dispatch(
 
     `chosen` is `[ranks, all tokens]` and the same on every rank. None means that all are.
     """
-    if chosen is None or _are_few(x, group, sizes):
+    if chosen is None or _go_everywhere(x, group, sizes):
         spec = Spec("all_gather", "x", sizes=tuple(sizes))
         return group.runtime.run(_GatherNumbers, spec, [x])[0]
     with _round("gather", x, group, sizes) as round:
@@ -116,7 +117,7 @@ def combine(
 
     The other rows of `partial` must be zeros.
     """
-    if chosen is None or _are_few(partial, group, sizes):
+    if chosen is None or _go_everywhere(partial, group, sizes):
         spec = Spec("reduce_scatter", "x", sizes=tuple(sizes))
         return group.runtime.run(ReduceScatter, spec, [partial])[0]
     with _round("scatter", partial, group, sizes) as round:

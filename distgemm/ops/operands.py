@@ -12,7 +12,7 @@ import torch
 from ..comm.agreement import MAX_MESSAGE_BYTES
 from ..gemms.hopper.config import Variant, default_sent_type, form_of
 from ..runtime.call import Agreed, Call, Site
-from ..schedules import INVARIANT, NOT_INVARIANT, names_of
+from ..schedules import NOT_INVARIANT, is_invariant, names_of
 from ..schedules.program import Collective
 from ..spec import signature
 from ..spec.activations import ACTIVATIONS, GATED
@@ -232,7 +232,11 @@ class Operands(Call):
         """Makes its `message`, with the fields of `Shared` that are the operation's own."""
         spec, b = self.spec, self.bs[0] if self.bs else self.a
         check_choice("schedule", spec.schedule, ("auto", *names_of(collective)))
-        if spec.invariant and spec.schedule not in ("auto", *INVARIANT):
+        if (
+            spec.invariant
+            and spec.schedule != "auto"
+            and not is_invariant(spec.schedule, collective)
+        ):
             raise ValueError(f"schedule={spec.schedule!r}: {NOT_INVARIANT}")
         common = {
             "invariant": spec.invariant,

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
-from ..schedules import INVARIANT, NOT_INVARIANT, nccl, schedules_for, why_only_by_name
+from ..schedules import NOT_INVARIANT, is_invariant, nccl, schedules_for, why_only_by_name
 from ..schedules.resizing import rounded_up
 from .executors import EXECUTORS
 from .task import Option, Plan, Setting, Task
@@ -33,11 +33,11 @@ def left_out(task: Task, setting: Setting) -> dict[str, str]:
     """The schedules that `auto` does not consider, and why."""
     names = candidates(task, setting)
     problem = task.problem
-    if task.variant.leaves:  # no invariant schedule spares the network, so none is barred for it
+    varying = [n for n in names if task.variant.leaves and not is_invariant(n, problem.collective)]
+    if "hierarchical" in varying:  # no other spares the network, so none is barred for it
         problem = dataclasses.replace(problem, hosts=())
     reasons = {name: why_only_by_name(name, problem, task.element_size) for name in names}
-    if task.variant.leaves:
-        reasons |= {name: NOT_INVARIANT for name in names if name not in INVARIANT}
+    reasons |= dict.fromkeys(varying, NOT_INVARIANT)
     return {name: reason for name, reason in reasons.items() if reason}
 
 

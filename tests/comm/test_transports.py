@@ -8,7 +8,7 @@ from tests.programs.transports import FAULTS
 NAMED = {"TEST_SCHEDULES": "hierarchical nccl"}
 OPERATIONS = ["schedules", "spans", "regather", "plain_collectives", "experts_in_slabs"]
 MORE = ["shapes", "dtypes", "layouts", "epilogues", "lists", "equal_rows", "encoded_gathers"]
-CHOICES = ["by_nccl_alone", "peer_memory_or_nothing"]
+CHOICES = ["invariant", "routed_tokens", "by_nccl_alone", "peer_memory_or_nothing"]
 ON_GPUS = ["slabs", "same_bits", "subgroups", "encoded_lists", "encoded_reductions"]
 CAPTURED = ["graphs", "captured_with_uneven_shards", "experts_captured"]
 TWO_HOSTS = {"TEST_HOSTS": 2}

@@ -14,7 +14,9 @@ from distgemm.comm import mapped, peer, vmm
 from distgemm.cuda.driver import CudaError
 from distgemm.functional import all_gather, reduce_scatter
 from distgemm.launch import launched_rank, launched_size
+from distgemm.ops import exchange
 from distgemm.schedules.program import Chunking
+from distgemm.spec.leaves import add_pairwise
 from tests import fake_gpu
 from tests.exact import (
     Numbers,
@@ -105,10 +107,12 @@ def bytes_between_hosts(group, numbers):
     """As the fake NCCL counts them."""
     hosts = group.runtime.transport.hosts
     a, b = numbers(64, 128), numbers(128, 128)
+    everywhere = torch.ones(group.size, 64, dtype=torch.bool)
     for passes, call in [
         (1, lambda: dg.all_gather_gemm(group.shard(a), b, group, schedule="hierarchical")),
         (1, lambda: dg.gemm_reduce_scatter(a, b, group)),
         (2, lambda: dg.gemm_all_reduce(a, b, group)),
+        (1, lambda: exchange.combine(a, everywhere, group, group.split(64))),
     ]:
         NCCL.sent = [0] * group.size
         call()
@@ -116,10 +120,47 @@ def bytes_between_hosts(group, numbers):
         assert sum(group.runtime.from_every_rank("bytes", own)) == passes * max(hosts) * a.nbytes
 
 
+def invariant(group, numbers):
+    """Every operation has the bits of a local GEMM, whose numbers here round differently."""
+    generator = torch.Generator(group.device).manual_seed(0)
+    a, weight = (torch.randn(n, 512, generator=generator, device=group.device) for n in (75, 136))
+    a, b = a.bfloat16(), weight.bfloat16().T
+    whole, own = dg.gemm(a, b, invariant=True), (group.shard(a, 1), group.shard(b))
+    for schedule in ("auto", "hierarchical", "nccl"):
+        for dim in (0, 1):
+            options = {"schedule": schedule, "invariant": True}
+            result = dg.all_gather_gemm(group.shard(a, dim), b, group, dim, **options)
+            assert_exact(result, whole, str(group.last_plan))
+    for operation, expected, schedules in [
+        (dg.gemm_reduce_scatter, group.shard(whole), ("auto", "direct", "sequential")),
+        (dg.gemm_all_reduce, whole, ("auto", "one-shot", "two-shot")),
+    ]:
+        for schedule in schedules:
+            result = operation(*own, group, schedule=schedule, invariant=True)
+            assert_exact(result, expected, str(group.last_plan))
+        for schedule in ("hierarchical", "nccl"):
+            with pytest.raises(ValueError, match="cannot be invariant"):
+                operation(*own, group, schedule=schedule, invariant=True)
+    terms = a.view(75, group.size, -1).float().unbind(1)
+    total = dg.all_reduce(terms[group.rank] / 3, group, invariant=True)
+    assert_exact(total, add_pairwise([term / 3 for term in terms]))
+
+
+def routed_tokens(group, numbers):
+    """Whole experts' rows reach the ranks that they chose, and come back added."""
+    sizes = lopsided(83, group.size)
+    x, chosen = numbers(83, 40), numbers(group.size, 83) > 0
+    own, wanted = part(x, sizes, group.rank, 0), chosen[group.rank]
+    assert_exact(exchange.dispatch(own, chosen, group, sizes)[wanted], x[wanted])
+    total = exchange.combine(x * wanted[:, None], chosen, group, sizes)
+    assert_exact(total, part(x * chosen.sum(0)[:, None], sizes, group.rank, 0))
+
+
 def by_nccl_alone(group, numbers):
     with dg.init(timeout=TIMEOUT, transport="nccl") as other:
         for schedule in ("hierarchical", "nccl", "auto"):
             check_all(other, numbers, schedule=schedule)
+        invariant(other, numbers)
         assert other.last_plan.transport == "nccl"
         assert "because init was given transport='nccl'" in other.last_plan.why
 
@@ -138,6 +179,7 @@ def falls_back(fault, reason):
         group = dg.init(timeout=TIMEOUT)
     with group:
         check_all(group, Numbers(group.device))
+        routed_tokens(group, Numbers(group.device))
         group.synchronize()
         assert group.last_plan.transport == "nccl"
         assert reason in group.last_plan.why
@@ -192,7 +234,14 @@ def mistakes(group, numbers):
 
 
 CASES = [spans, plain_collectives, equal_rows, captured_with_uneven_shards, bytes_between_hosts]
-CASES += [by_nccl_alone, peer_memory_or_nothing, nccl_p2p_disable, mistakes]
+CASES += [
+    invariant,
+    routed_tokens,
+    by_nccl_alone,
+    peer_memory_or_nothing,
+    nccl_p2p_disable,
+    mistakes,
+]
 FAULTS = [lost_stores, lost_copies, lost_flags, lost_chunks, refused_mapping, refused_2d_copies]
 
 if __name__ == "__main__":
