@@ -41,7 +41,7 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
             if constexpr (kHasBias) bias.fetch(arguments.epilogue, tile, team_warp);
         };
         trace_start(team_warp == 0, index, kMultiplying);
-        add_leaves<kOwnLeaves>(accumulators[0], 0, [&](int leaf) {
+        add_leaves(accumulators[0], [&](int leaf) {
             auto if_last = [&](Tile current) {
                 if (leaf == kOwnLeaves - 1) late(current);
             };

@@ -16,30 +16,46 @@ DG_INLINE void round_leaf(float (&values)[kLeafValues]) {
     }
 }
 
-// `multiply(leaf)` leaves that leaf's product in `values`.
-template <int count, class Multiply>
-DG_INLINE void add_leaves(float (&values)[kLeafValues], int first, Multiply multiply) {
-    if constexpr (count == 1) {
-        multiply(first);
+// `multiply(leaf)` leaves that leaf's product in `values`. This is one loop, because ptxas would
+// give each copy of the multiplication accumulators of its own.
+template <class Multiply>
+DG_INLINE void add_leaves(float (&values)[kLeafValues], Multiply multiply) {
+    if constexpr (kOwnLeaves == 1) {
+        multiply(0);
         round_leaf(values);
-    } else if constexpr (count == 8) {
-        volatile float left[kLeafValues];  // in local memory, because it waits for half a tile
-#pragma unroll 1
-        for (int half = 0; half < 2; ++half) {
-            add_leaves<4>(values, 4 * half, multiply);
-#pragma unroll
-            for (int i = 0; half == 0 && i < kLeafValues; ++i) left[i] = values[i];
-        }
-#pragma unroll
-        for (int i = 0; i < kLeafValues; ++i) values[i] += left[i];
     } else {
-        using Left = Vector<count == 2 && kRoundsLeaves ? kBf16 : kFp32, kLeafValues>;
-        add_leaves<count / 2>(values, first, multiply);
-        Left left = Left::rounded(values);
+        // Sums of one, two and four leaves that wait for their right neighbour. The last waits for
+        // half a tile, so it lies in local memory.
+        using Leaf = Vector<kRoundsLeaves ? kBf16 : kFp32, kLeafValues>;
+        Leaf one{};
+        float two[kLeafValues]{};
+        volatile float four[kLeafValues];
+#pragma unroll 1
+        for (int leaf = 0; leaf < kOwnLeaves; ++leaf) {
+            multiply(leaf);
+            round_leaf(values);
+            if (leaf % 2 == 0) {
+                one = Leaf::rounded(values);
+                continue;
+            }
 #pragma unroll
-        for (u32& word : left.words) asm volatile("" : "+r"(word));  // or it would stay unpacked
-        add_leaves<count / 2>(values, first + count / 2, multiply);
+            for (int i = 0; i < kLeafValues; ++i) values[i] += one.get(i);
+            if (kOwnLeaves == 2) continue;
+            if (leaf % 4 == 1) {
 #pragma unroll
-        for (int i = 0; i < kLeafValues; ++i) values[i] += left.get(i);
+                for (int i = 0; i < kLeafValues; ++i) two[i] = values[i];
+                continue;
+            }
+#pragma unroll
+            for (int i = 0; i < kLeafValues; ++i) values[i] += two[i];
+            if (kOwnLeaves == 4) continue;
+            if (leaf == 3) {
+#pragma unroll
+                for (int i = 0; i < kLeafValues; ++i) four[i] = values[i];
+            } else {
+#pragma unroll
+                for (int i = 0; i < kLeafValues; ++i) values[i] += four[i];
+            }
+        }
     }
 }

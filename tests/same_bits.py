@@ -17,7 +17,7 @@ from distgemm.runtime import planner, runtime
 from distgemm.spec.leaves import LEAVES, depths_of_ranks
 
 OPERATIONS = "gemm", "all_gather_gemm", "gemm_reduce_scatter", "gemm_all_reduce"
-FEW_TILINGS = Tiling(128, 128), Tiling(64, 64, splits=2)
+FEW_TILINGS = Tiling(128, 64), Tiling(64, 64, splits=2)
 ALL = slice(None)
 
 

@@ -31,7 +31,7 @@ from tests.programs.operations import main
 from tests.same_bits import Product, Tally, case, few_tilings, normal
 
 SCHEDULES = {
-    "all_gather_gemm": ["rotate", "sequential"],
+    "all_gather_gemm": ["rotate", "sequential", "hierarchical"],
     "gemm_reduce_scatter": ["direct", "sequential"],
     "gemm_all_reduce": ["one-shot", "two-shot", "sequential"],
 }
@@ -325,8 +325,6 @@ def refusals(group, tally):
         refused("needs dense operands", operation, *fp8, TypeError)
         refused("needs dense operands", operation, a, dg.sparsify(b, prune=True), TypeError)
         refused("must be True or False", operation, kind=TypeError, invariant=1)
-    for schedule in ("hierarchical", "nccl"):
-        refused("cannot be invariant", dg.all_gather_gemm, schedule=schedule)
     ends = torch.tensor([64, 128], dtype=torch.int32, device=group.device)
     with pytest.raises(ValueError, match="groups of K"):
         dg.grouped_gemm(a, b, offs=ends, invariant=True)
@@ -337,7 +335,8 @@ def refusals(group, tally):
             refused(f"which {ranks} ranks cannot share", operation)
             continue
         refused("takes no reduce_dtype", operation, reduce_dtype=torch.float32)
-        refused("cannot be invariant", operation, schedule="hierarchical")
+        for schedule in ("hierarchical", "nccl"):
+            refused("cannot be invariant", operation, schedule=schedule)
         if ranks > 1:
             depth = 120 if last else 128
             refused("the ranks must hold", operation, a[:, :depth], b[:depth])
