@@ -30,32 +30,21 @@ DG_INLINE void add_leaves(float (&values)[kLeafValues], Multiply multiply) {
         Leaf one{};
         float two[kLeafValues]{};
         volatile float four[kLeafValues];
+        auto each = [](bool wanted, auto body) {
+            if (!wanted) return;
+#pragma unroll
+            for (int i = 0; i < kLeafValues; ++i) body(i);
+        };
 #pragma unroll 1
         for (int leaf = 0; leaf < kOwnLeaves; ++leaf) {
+            if (leaf % 2 == 1) one = Leaf::rounded(values);
+            each(kOwnLeaves > 2 && leaf % 4 == 2, [&](int i) { two[i] = values[i]; });
+            each(kOwnLeaves > 4 && leaf == 4, [&](int i) { four[i] = values[i]; });
             multiply(leaf);
-            round_leaf(values);
-            if (leaf % 2 == 0) {
-                one = Leaf::rounded(values);
-                continue;
-            }
-#pragma unroll
-            for (int i = 0; i < kLeafValues; ++i) values[i] += one.get(i);
-            if (kOwnLeaves == 2) continue;
-            if (leaf % 4 == 1) {
-#pragma unroll
-                for (int i = 0; i < kLeafValues; ++i) two[i] = values[i];
-                continue;
-            }
-#pragma unroll
-            for (int i = 0; i < kLeafValues; ++i) values[i] += two[i];
-            if (kOwnLeaves == 4) continue;
-            if (leaf == 3) {
-#pragma unroll
-                for (int i = 0; i < kLeafValues; ++i) four[i] = values[i];
-            } else {
-#pragma unroll
-                for (int i = 0; i < kLeafValues; ++i) values[i] += four[i];
-            }
+            if (leaf % 2 == 1) round_leaf(values);  // the others are rounded as they are kept
+            each(leaf % 2 == 1, [&](int i) { values[i] += one.get(i); });
+            each(kOwnLeaves > 2 && leaf % 4 == 3, [&](int i) { values[i] += two[i]; });
+            each(kOwnLeaves > 4 && leaf == 7, [&](int i) { values[i] += four[i]; });
         }
     }
 }
