@@ -9,8 +9,10 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
+from .. import functional
 from ..runtime.group import Group
 from .forward import layout_of
+from .graph import Kind, mark
 from .parameters import OnGroup, gather_state
 from .randomness import shared_randomness
 from .rehearsal import meta_copy
@@ -102,6 +104,9 @@ def announce(model: nn.Module, group: Group) -> None:
         pretrained.generate = _Generate(pretrained, group)
     if group.size > 1:
         prepare_trainer()
+        hooks = pretrained.base_model._forward_hooks.values()
+        if not any(isinstance(hook, _EveryHead) for hook in hooks):
+            pretrained.base_model.register_forward_hook(_EveryHead(group))
     if pretrained._device_mesh is None and pretrained._tp_size is None:
         shared, own = pretrained.config, copy.copy(pretrained.config)  # another model may have it
         for module in pretrained.modules():
@@ -113,6 +118,24 @@ def announce(model: nn.Module, group: Group) -> None:
         saving = _Saving(group)
         pretrained.gather_sharded_state_dict_for_save = saving.gather
         pretrained.barrier_after_gathered_checkpoint_save = saving.wait
+
+
+class _EveryHead(OnGroup):
+    """A forward hook that joins the attention weights which `output_attentions` has recorded."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    def __call__(self, base: Any, _arguments: object, output: Any) -> None:
+        if recorded := getattr(output, "attentions", None):
+            heads = base.config.get_text_config().num_attention_heads
+            output["attentions"] = tuple(self._joined(weights, heads) for weights in recorded)
+
+    def _joined(self, weights: torch.Tensor | None, heads: int) -> Any:
+        if weights is None or weights.shape[1] * self.group.size != heads:
+            return weights  # of an attention that the plan left whole
+        joined = functional.all_gather(weights, self.group, 1, sizes=self.group.split(heads))
+        return mark(joined, Kind.WHOLE, Kind.PART, weights)
 
 
 class _Saving(OnGroup):

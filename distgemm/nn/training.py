@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils._pytree import tree_leaves
 
 from ..errors import MismatchError
@@ -141,6 +142,18 @@ class SameInputs(OnGroup):
 
 def first_layout(model: nn.Module) -> Layout | None:
     return next(filter(None, map(layout_of, model.modules())), None)
+
+
+def refuse_reparametrising(module: nn.Module, name: str, parameter: torch.Tensor | None) -> None:
+    """Sees pruning or a parametrisation take a parameter. Their code expects a plain tensor."""
+    if not isinstance(parameter, DTensor) or name in module._parameters:
+        return
+    is_pruned = module._parameters.get(name.removesuffix("_orig")) is parameter
+    if (is_pruned or isinstance(module, ParametrizationList)) and parameter.device_mesh in GROUPS:
+        raise TypeError(
+            f"a parameter of shape {tuple(parameter.shape)} belongs to a sharded model, and cannot "
+            "be pruned or parametrised; do that before dg.nn.parallelize"
+        )
 
 
 def on_registration(parent: nn.Module, name: str, model: nn.Module | None) -> None:

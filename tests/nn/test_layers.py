@@ -23,16 +23,16 @@ from tests.programs import (
 GRADIENTS = ["gathers", "reductions", "lists", "autocast", "bad_arguments", "compiled"]
 PRETRAINED = {"SMOLLM": "HuggingFaceTB/SmolLM2-135M-Instruct", "PYTHIA": "EleutherAI/pythia-70m"}
 LONG = {"timeout": 590}
-HAS_PEFT = find_spec("peft") is not None  # and so accelerate, which it needs
-WITH_PEFT = {"lora", "taking_over", "trainer", "trainer_resumes", "accelerator", "fine_tuning"}
+NEEDS = dict.fromkeys(["lora", "trainer_resumes", "fine_tuning"], "peft")
+NEEDS |= dict.fromkeys(["taking_over", "trainer", "accelerator"], "accelerate")
 
 
 def where_installed(cases):
-    skip = pytest.mark.skipif(not HAS_PEFT, reason="needs peft and accelerate")
-    return [
-        case._replace(marks=[*case.marks, skip]) if case.values[0].name in WITH_PEFT else case
-        for case in cases
-    ]
+    def marks(case):
+        package = NEEDS.get(case.name, "torch")
+        return [] if find_spec(package) else [pytest.mark.skip(reason=f"needs {package}")]
+
+    return [case._replace(marks=[*case.marks, *marks(case.values[0])]) for case in cases]
 
 
 def on_two(job):

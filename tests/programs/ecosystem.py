@@ -218,6 +218,12 @@ def pruning(group, numbers):
             step(each, torch.optim.SGD(each.parameters(), 0.1), inputs(group))
         close(model(inputs(group)), plain(inputs(group)))
 
+    plain, model = pair(group)
+    for change, index in itertools.product((halve, parametrizations.weight_norm), (0, 1, 3)):
+        with pytest.raises(TypeError, match=r"do that before dg\.nn\.parallelize"):
+            change(model[index])
+    close(model(inputs(group)), plain(inputs(group)))
+
 
 class Packed(nn.Module):
     def __init__(self):

@@ -166,10 +166,10 @@ def bad_arguments(group, numbers):
         (ValueError, "schedule must be one of", {"schedule": 3}),
         (ValueError, "activation must be one of", {"activation": "tanh"}),
         (TypeError, "bais", {"bais": None}),
-        (ValueError, "out= does not support automatic", {"out": torch.empty_like(b)}),
     ]
     for operation in (dg.all_gather_gemm, dg.gemm_reduce_scatter, dg.gemm_all_reduce):
-        for kind, text, mistake in mistakes:
+        out = {"out": operation(a, b, group).detach()}
+        for kind, text, mistake in [*mistakes, (ValueError, "out= does not support auto", out)]:
             with pytest.raises(kind, match=text):
                 operation(**{"a": a, "b": b, "group": group, **(mistake if culprit else {})})
     for operation in (dg.all_gather_gemm, dg.gemm_reduce_scatter):

@@ -1,5 +1,6 @@
 """Checks a sharded model under Trainer, accelerate and PEFT. Needs 2 ranks that torchrun starts."""
 
+import contextlib
 import copy
 import os
 from unittest import mock
@@ -24,11 +25,9 @@ from tests.programs.transformer import (
 )
 from tests.ranks import ROOT
 
-try:
+with contextlib.suppress(ImportError):  # the cases that need them are skipped
     import accelerate
     import peft
-except ImportError:  # the cases that need them are skipped
-    accelerate = peft = None
 
 LOAD = transformers.AutoModelForCausalLM.from_pretrained
 
@@ -83,12 +82,13 @@ def lora(group, numbers):
 
 def taking_over(group, numbers):
     group.mesh  # noqa: B018  # it starts torch.distributed
-    os.environ["LOCAL_RANK"] = str(group.device.index or 0)  # transformers takes it for the GPU
+    own_gpu = {"LOCAL_RANK": str(group.device.index or 0)}  # transformers takes it for the GPU
     for family, changes in [("qwen3", {}), ("llama", {"tie_word_embeddings": True})]:
         plain = small(family, **changes).to(group.device)
         folder = save_once(group, shared_folder(f"taking_over_{family}"), plain)
         config = DistributedConfig(tp_size=group.size)
-        model = LOAD(folder, distributed_config=config, attn_implementation="eager")
+        with mock.patch.dict(os.environ, own_gpu):
+            model = LOAD(folder, distributed_config=config, attn_implementation="eager")
         down = model.model.layers[0].mlp.down_proj
         weight = down.weight
         dg.nn.parallelize(model, group)

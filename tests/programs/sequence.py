@@ -51,7 +51,9 @@ def families(group, numbers):
 def operations(group, numbers):
     """Each of the four blocks gathers once and scatters once, and the head gathers."""
     _, model = pair("llama", group)
-    tokens = batch(7, group)
+    tokens, plans = batch(7, group), []
+    for block in model.model.layers[0].mlp, model.lm_head:
+        block.register_forward_hook(lambda *_: plans.append(group.last_plan))
     with (
         spy("all_gather_gemm") as gathers,
         spy("gemm_reduce_scatter") as scatters,
@@ -64,6 +66,7 @@ def operations(group, numbers):
         assert (scatters.call_count, reductions.call_count) == (4, 0)
         assert [call.args[0].shape for call in copies.call_args_list] == [(1, 2, tokens.numel())]
         assert result.logits.shape == (2, 7, 64)
+    print(*plans, sep="\n")
     with torch.no_grad(), rounds(group) as names:
         model.eval()(tokens[:, :1])
     assert [name for name in names if "gemm" in name] == ["gemm_all_reduce"] * 4
@@ -79,14 +82,16 @@ def capped_logits_stay_divided(group, numbers):
 def usual_outputs(group, numbers):
     plain, model = pair("gemma2", group)
     tokens = batch(7, group)
-    results = [each(tokens, output_hidden_states=True) for each in (model, plain)]
+    extras = {"output_hidden_states": True, "output_attentions": True}
+    results = [each(tokens, **extras) for each in (model, plain)]
+    close(results[0].attentions, results[1].attentions)
     assert {type(x) for x in (results[0].logits, *results[0].hidden_states)} == {torch.Tensor}
     close(results[0].hidden_states, results[1].hidden_states)
     close(model.model(tokens).last_hidden_state, plain.model(tokens).last_hidden_state)
     close(*(each(tokens, logits_to_keep=2).logits for each in (model, plain)))
-    for each in model, plain:  # a loss that uses the logits too
-        result = each(tokens, labels=tokens, num_items_in_batch=9)
-        (result.loss + result.logits.square().mean()).backward()
+    for each in model, plain:  # a loss that uses other outputs too
+        result = each(tokens, labels=tokens, num_items_in_batch=9, output_attentions=True)
+        (result.loss + result.logits.square().mean() + result.attentions[1].std()).backward()
     assert_same_gradients(model, plain)
     if group.device.type == "cpu":  # on a GPU it is an assertion that ends the process
         with pytest.raises(RuntimeError, match="outside the vocabulary"):

@@ -19,6 +19,8 @@ from tests.programs.operations import main
 from tests.programs.transformer import shared_folder, wait_for_all, whole
 
 LARGEST = 20_000_000  # parameters
+# Their plans name modules that only some forms of the model have.
+WITH_SPARE_PATTERNS = {"qwen3_moe", "qwen2_moe", "deepseek_v3", "llama4_text"}
 # Each value replaces a config's own under any of the names, unless that is off.
 SIZES = {
     64: "hidden_size n_embd embedding_size",
@@ -203,6 +205,7 @@ def sweep(group, numbers):
     both = list(divided.values()).count("right")
     print(f"{both} of {len(divided)} are right with sequence parallelism")
     assert not [pair for pair in (*ours.items(), *divided.items()) if pair[1].startswith("wrong")]
+    assert {ours.get(family) for family in set(families()) & WITH_SPARE_PATTERNS} <= {"right"}
     assert len(ours) >= 0.9 * len(families())
     assert right >= 0.9 * len(ours)
 
