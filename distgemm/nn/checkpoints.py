@@ -41,7 +41,7 @@ def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
         layout = first_layout(model)
         _materialise(model, layout.group.device if layout else torch.get_default_device())
         for key, tensor in model.state_dict(keep_vars=True).items():
-            if key in stored and tensor.numel():
+            if key in stored and local(tensor).numel():
                 # A slice of the whole file's mapping reads only the pages that are copied.
                 source = stored[key] if isinstance(stored[key], torch.Tensor) else stored[key][...]
                 if isinstance(tensor, DTensor) and not isinstance(source, DTensor):

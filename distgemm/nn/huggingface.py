@@ -13,7 +13,7 @@ from .. import functional
 from ..runtime.group import Group
 from .forward import layout_of
 from .graph import Kind, mark
-from .parameters import OnGroup, gather_state
+from .parameters import OnGroup, gather_state, local
 from .randomness import shared_randomness
 from .rehearsal import meta_copy
 from .trainer import prepare_trainer
@@ -180,7 +180,12 @@ def converted(model: nn.Module, stored: Mapping[str, Any]) -> dict[str, Any] | N
     config = LoadStateDictConfig(weight_mapping=mapping, dtype=pretrained.dtype)
     report, _ = convert_and_load_state_dict_in_model(twin, dict(stored), config)
     pretrained._adjust_missing_and_unexpected_keys(report)
-    state = {key: value for key, value in twin.state_dict().items() if not value.is_meta}
+    # Nothing is loaded into an empty shard, such as that of a rank without experts.
+    state = {
+        key: value
+        for key, value in twin.state_dict().items()
+        if not value.is_meta or not local(value).numel()
+    }
     extra = {key: stored.get(key, torch.empty(0)) for key in report.unexpected_keys}
     misfits = {key: torch.empty(shape, device="meta") for key, shape, _ in report.mismatched_keys}
     return state | extra | misfits

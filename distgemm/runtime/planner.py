@@ -112,4 +112,5 @@ def plan(task: Task, setting: Setting, schedule: str) -> Plan:
         best.seconds,
         why,
         best.executor,
+        task.problem.collective,
     )

@@ -125,6 +125,7 @@ class Plan:
     predicted_seconds: float
     why: str
     executor: str = "stepwise"
+    collective: str | None = None  # "gather", "scatter" or "all-reduce"; experts have none
 
     def __str__(self) -> str:
         return (

@@ -66,7 +66,7 @@ def operations(group, numbers):
         assert (scatters.call_count, reductions.call_count) == (4, 0)
         assert [call.args[0].shape for call in copies.call_args_list] == [(1, 2, tokens.numel())]
         assert result.logits.shape == (2, 7, 64)
-    print(*plans, sep="\n")
+    assert [plan.collective for plan in plans] == ["scatter", "gather"]
     with torch.no_grad(), rounds(group) as names:
         model.eval()(tokens[:, :1])
     assert [name for name in names if "gemm" in name] == ["gemm_all_reduce"] * 4
