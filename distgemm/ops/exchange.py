@@ -68,7 +68,7 @@ def _round(
         signature.compare(runtime.agreement.exchange(message, "MixtureOfExperts"))
         programs = _programs(Problem(collective, tuple(sizes), padded(rows.shape[1])))
         transport.reserve(max(program.elements for program in programs) * rows.itemsize)
-        why = "a token goes to the ranks of its experts"
+        why = runtime.why("a token goes to the ranks of its experts")
         runtime.last_plan = Plan(
             schedule, runtime.backend, transport.name, Chunking(), None, math.nan, why
         )

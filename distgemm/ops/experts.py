@@ -138,7 +138,8 @@ class _Pass:
         self._backend = backend = runtime.backend_for(name_of(inputs.x.dtype))
         self._count = count or slabs_for(sum(sizes) * self._top_k, self._experts)
         self._count = max(1, min(self._count, max(sizes))) if group.size > 1 else 1
-        why = "slabs of tokens, " + ("as asked for" if count else "by the rows of each expert")
+        cut = "as asked for" if count else "by the rows of each expert"
+        why = runtime.why(f"slabs of tokens, {cut}")
         schedule = "hierarchical" if runtime.transport.hosts else "direct"
         runtime.last_plan = Plan(
             schedule, backend, runtime.transport.name, Chunking(self._count), None, math.nan, why

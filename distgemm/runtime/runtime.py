@@ -233,7 +233,7 @@ class Runtime:
         return blocks
 
     def _plan(self, agreed: Agreed, schedule: str) -> Plan:
-        task, remarks = agreed.task, [self.remark]
+        task, remarks = agreed.task, []
         backend = self.backend_for(task.variant.dtype) if task.extents else self.backend
         if backend != self.backend:
             remarks.append(f"{task.variant.dtype} needs the {backend} backend")
@@ -247,9 +247,11 @@ class Runtime:
             )
         with self.poisoning_on_error():
             plan = planner.plan(task, setting, schedule)
-        if not any(remarks):
-            return plan
-        return dataclasses.replace(plan, why="; ".join(filter(None, [plan.why, *remarks])))
+        return dataclasses.replace(plan, why=self.why(plan.why, *remarks))
+
+    def why(self, *reasons: str) -> str:
+        """For a plan. It ends with any reason that the group is not the best there could be."""
+        return "; ".join(filter(None, [*reasons, self.remark]))
 
     @torch.inference_mode(False)  # its views of the group's memory serve calls in any mode
     def _bind(self, call: Call, messages: signature.Messages, aliased: tuple[bool, ...]) -> Bound:
