@@ -57,7 +57,8 @@ def _map(address, size, _, handle, flags):
     access = mmap.PROT_READ | mmap.PROT_WRITE
     assert _libc.mmap(address, size, access, mmap.MAP_SHARED | _MAP_FIXED, handle, 0) == address
     if handle in _created:
-        own_memory[range(address, address + size)] = _created.pop(handle)
+        own_memory.pop(span := range(address, address + size), None)  # the latest comes last
+        own_memory[span] = _created.pop(handle)
     return (OK,)
 
 
@@ -129,6 +130,7 @@ class Nccl:
 
     def __init__(self):
         self.posted, self.sent, self.peer_access = [], [0] * launched_size(), []
+        self.exportable = {}  # by communicator
 
     def comm_init_rank_scalable(self, *_):
         from mpi4py import MPI
@@ -136,18 +138,19 @@ class Nccl:
         self.peer_access.append(os.environ.get("NCCL_P2P_DISABLE") != "1")
         return MPI.COMM_WORLD.Dup()
 
-    @staticmethod
-    def _buffer(address, size):
+    def _buffer(self, address, size, comm):
         for end in (address, address + size - 1):
-            assert any(end in span for span in own_memory), "NCCL was given memory of torch's"
+            kinds = [kind for span, kind in own_memory.items() if end in span]
+            assert kinds, "NCCL was given memory of torch's"
+            assert self.exportable.setdefault(comm.py2f(), kinds[-1]) == kinds[-1]
         return at(address, size).numpy()
 
     def send(self, address, size, kind, rank, comm, stream):
         self.sent[rank] += size
-        self.posted.append(comm.Issend(self._buffer(address, size), rank, tag=size % 32749))
+        self.posted.append(comm.Issend(self._buffer(address, size, comm), rank, tag=size % 32749))
 
     def recv(self, address, size, kind, rank, comm, stream):
-        self.posted.append(comm.Irecv(self._buffer(address, size), rank, tag=size % 32749))
+        self.posted.append(comm.Irecv(self._buffer(address, size, comm), rank, tag=size % 32749))
 
     def group_end(self):
         while self.posted:
@@ -155,11 +158,12 @@ class Nccl:
 
     def _of_all(self, address, size, comm):
         parts = torch.empty(comm.size, size, dtype=torch.uint8)
-        _until(comm.Iallgather(self._buffer(address, size), parts.numpy()).Test)
+        _until(comm.Iallgather(self._buffer(address, size, comm), parts.numpy()).Test)
         return parts
 
     def all_gather(self, source, target, size, kind, comm, stream):
-        self._buffer(target, size * comm.size)[:] = self._of_all(source, size, comm).flatten()
+        parts = self._of_all(source, size, comm)
+        self._buffer(target, size * comm.size, comm)[:] = parts.flatten()
 
     def reduce_scatter(self, source, target, count, kind, _, comm, stream):
         dtype = _TYPES[kind]

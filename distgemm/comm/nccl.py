@@ -89,7 +89,8 @@ class NcclTransport(PeerTransport):
         ]
 
     def _grow_staging(self, size: int) -> None:
-        with beside_capture(), vmm.allocate(self.gpu, size, shareable=False) as handle:
+        """It can be exported just if the window can, which is the other end of its transfers."""
+        with beside_capture(), vmm.allocate(self.gpu, size, shareable=self._shares) as handle:
             self._staging.extend(handle, size)
             self._staged_bytes = self._staging.tensor()
 

@@ -4,6 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from cuda.bindings import nvrtc
 
 from distgemm.cuda import cast, gating, quantize, round_kernels, routes, sort
 from distgemm.cuda.arguments import TYPES
@@ -75,6 +76,14 @@ def test_other_variants_compile_cleanly():
     assert [complaints(configs_for(variant)[0].recipe()) for variant in SAMPLED] == [[]] * len(
         SAMPLED
     )
+
+
+def test_the_thread_that_stored_to_a_peer_fences_at_system_scope(monkeypatch):
+    monkeypatch.setattr(nvrtc, "nvrtcGetCUBINSize", nvrtc.nvrtcGetPTXSize)
+    monkeypatch.setattr(nvrtc, "nvrtcGetCUBIN", nvrtc.nvrtcGetPTX)
+    ptx, _ = compile_recipe(configs_for(Variant(role="scatter"))[0].recipe())
+    scopes = re.findall(rb"bulk\.wait_group 0;.*?fence\.acq_rel\.(\w+)", ptx, re.DOTALL)
+    assert set(scopes) == {b"sys"}
 
 
 def test_every_tiling_is_compiled():

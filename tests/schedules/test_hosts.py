@@ -118,3 +118,17 @@ def test_auto_weighs_nccl_only_where_it_adds_nothing(rows):
         problem = Problem(collective, split(rows, 16), 8192, hosts=hosts_of_eight(2))
         options = planner.options(Task(problem, (1024,), Variant()), CLUSTER)
         assert ("nccl" in {option.schedule for option in options}) == (collective == "gather")
+        by_nccl = planner.options(Task(problem, (1024,), Variant()), CLUSTER, "nccl")
+        assert options[0].seconds < 1.05 * by_nccl[0].seconds
+
+
+@pytest.mark.parametrize("collective", SCHEDULES)
+def test_only_invariant_sums_give_up_crossing_once(collective):
+    problem = Problem(collective, split(4096, 8), 4096, hosts=number_hosts("aaaabbbb"))
+    task = Task(problem, (1024,), Variant(leaves=8 if collective == "gather" else 1))
+    offered = {option.schedule for option in planner.options(task, CLUSTER)}
+    if collective == "gather":
+        assert offered == {"hierarchical", "nccl"}
+    else:
+        assert "sequential" in offered
+        assert not offered & {"hierarchical", "nccl", "ring"}
