@@ -3,7 +3,7 @@
 python benchmarks/cost_model.py
 
 Each prediction is given the shape, the time of the GEMM alone and the link's speed, and nothing
-else. It prints the tables of docs/projection.md.
+else. docs/tools.md has the first table that it prints.
 """
 
 import dataclasses

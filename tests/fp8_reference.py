@@ -1,4 +1,4 @@
-"""What docs/fp8.md says that training in FP8 computes, in plain torch on the unsharded tensors."""
+"""What docs/layers.md says that training in FP8 computes, in plain torch on the unsharded tensors."""
 
 import math
 from typing import NamedTuple

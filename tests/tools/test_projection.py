@@ -88,6 +88,6 @@ def test_the_manual_gives_the_error_on_published_times_as_computed():
     script = runpy.run_path(str(ROOT / "benchmarks" / "cost_model.py"))
     checks = [check for row in script["PUBLISHED"] for check in script["checks_of"](row)]
     assert statistics.median(abs(check.error) for check in checks) < 0.15
-    manual = (ROOT / "docs" / "projection.md").read_text()
-    for table in script["published_tables"](checks):
-        assert table in manual, "run benchmarks/cost_model.py, and update docs/projection.md"
+    summary, _ = script["published_tables"](checks)
+    manual = (ROOT / "docs" / "tools.md").read_text()
+    assert summary in manual, "run benchmarks/cost_model.py, and update docs/tools.md"

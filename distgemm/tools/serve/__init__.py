@@ -1,4 +1,4 @@
-"""What `distgemm serve` runs. See docs/serving.md.
+"""What `distgemm serve` runs. See docs/tools.md.
 
     clients --HTTP--> front --link--> rank 0 --the group--> the other ranks
 
