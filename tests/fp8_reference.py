@@ -1,4 +1,4 @@
-"""What docs/layers.md says that training in FP8 computes, in plain torch on the unsharded tensors."""
+"""What docs/layers.md says that training in FP8 computes, in plain torch on whole tensors."""
 
 import math
 from typing import NamedTuple
