@@ -5,7 +5,6 @@ import re
 from tests.ranks import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODEL = "EleutherAI/pythia-70m"  # of the guide
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -20,11 +19,3 @@ def script_of(page):
         if block[1] == "python":
             script += "\n" * (text.count("\n", 0, block.start(2)) - script.count("\n")) + block[2]
     return script
-
-
-def small_config():
-    """Stands in for the guide's model, so that the tests need no hub."""
-    import transformers
-
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8}
-    return transformers.GPTNeoXConfig(vocab_size=64, num_hidden_layers=2, **sizes)

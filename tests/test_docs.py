@@ -15,7 +15,7 @@ from distgemm.tools.cli import app
 from distgemm.tools.study.shape_table import read_layers
 from tests.commands import output_of
 from tests.jobs import Job
-from tests.manual import BLOCK, MODEL, PAGES, blocks, script_of, small_config
+from tests.manual import BLOCK, PAGES, blocks, script_of
 from tests.ranks import ROOT
 
 TOOLS = ROOT / "docs" / "tools.md"
@@ -44,7 +44,7 @@ def test_the_commands_are_accepted(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     name, *arguments = shlex.split(line)
     if name == "explain" or "--project" in arguments:
-        small_config().save_pretrained(MODEL)
+        (tmp_path / "benchmarks").symlink_to(ROOT / "benchmarks")
         assert ("for prefill" if name == "study" else "predicted") in output_of(line)
     else:
         typer.main.get_command(app).commands[name].make_context(name, arguments)

@@ -40,8 +40,9 @@ def test_cutlass_names_choose_the_operation_and_the_axis():
 @pytest.mark.parametrize("shape", ["3x1001x999", "4099x8192x7000"])
 def test_the_marked_alternative_is_the_plan(op, shape):
     output = output_of(f"explain --op {op} --shape {shape} --ranks 3")
-    ((schedule, predicted, _, chunks, _),) = (row for row in rows(output) if row[-1] == "chosen")
-    assert f"Choice:  {schedule}, with " in output
+    ((schedule, predicted, how, chunks, _),) = (row for row in rows(output) if row[-1] == "chosen")
+    choice = re.search(f"Choice:  {schedule}, with (.*)", output)[1]
+    assert ("low-latency" in choice) == ("low-latency" in how)
     assert f"Sending: {chunks}\n" in output
     planned = re.search(r"predicted at (\d+) us", output)[1]
     assert float(predicted.removesuffix(" us")) == pytest.approx(int(planned), abs=0.6)

@@ -98,6 +98,8 @@ def _print_explanation(title: str, case: Case, sent_type: str, setting: Setting)
     launches = "one kernel for the whole GEMM" if plan.kernel else "a kernel for each block"
     if plan.executor == "nccl" or plan.chunking.span == "all":
         launches = "whole GEMMs"
+    if plan.executor == "low-latency":
+        launches = "one whole GEMM and a low-latency kernel"
     network = f"Network: {_rates(setting.network)}\n" if setting.network else ""
     typer.echo(
         f"{title}{case.op} on {case.ranks} ranks, {case.operands}\n"
