@@ -17,7 +17,7 @@ from distgemm.runtime import planner, runtime
 from distgemm.spec.leaves import LEAVES, depths_of_ranks
 
 OPERATIONS = "gemm", "all_gather_gemm", "gemm_reduce_scatter", "gemm_all_reduce"
-FEW_TILINGS = Tiling(128, 128), Tiling(64, 64, splits=2)
+FEW_TILINGS = Tiling(128, 64), Tiling(64, 64, splits=2)
 ALL = slice(None)
 
 
@@ -178,7 +178,7 @@ def case(function):
         if backend == "hopper" and LEAVES % group.size == 0:
             _compile_ahead(group)
         # The promise holds within one backend, so local calls get the group's.
-        with mock.patch.object(runtime, "best_backend", lambda _: backend):
+        with mock.patch.object(runtime, "best_backend", return_value=backend):
             function(group, tally)
         print(f"{time.monotonic() - start:.1f} s")
         assert not tally.differences, "\n".join(tally.differences[:40])
