@@ -54,7 +54,7 @@ def _call(
             fp8, keywords = keywords.get("out_dtype"), fp8_results.wide_keywords(keywords)
         spec, tensors = describe(operation, a, b, keywords, options, others)
         if fp8 is not None:
-            fp8_results.refuse_gradients(spec, tensors)
+            fp8_results.check_call(spec, tensors)
     except (TypeError, ValueError) as error:
         if group is None or operation in LOCAL or torch.compiler.is_compiling():
             raise
@@ -241,25 +241,23 @@ def all_reduce(
     rms_norm: torch.Tensor | None = None,
     eps: float = 1e-6,
     out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_scaling: str | None = None,
     invariant: bool | None = None,
 ) -> Any:
     """The sum over ranks of `x`, plus `c`, with the same bits on every rank.
 
-    With a weight for `rms_norm` it returns `(normed, summed)`. The sum counts once in the loss.
+    With a weight for `rms_norm` it returns `(normed, summed)`, of which `out_scaling` makes only
+    the first FP8. The sum counts once in the loss.
     """
     check_group(group)
-    if c is None and rms_norm is None and out is None and isinstance(x, torch.Tensor):
+    if c is rms_norm is out is out_dtype is out_scaling is None and isinstance(x, torch.Tensor):
         return replicas.all_reduce(x, group, group.invariant if invariant is None else invariant)
     options, others = ({}, []) if rms_norm is None else ({"eps": eps}, [("rms_norm", rms_norm)])
-    return _call(
-        "all_reduce",
-        x,
-        NO_WEIGHT,
-        group,
-        {"c": c, "out": out, "invariant": invariant},
-        options,
-        others,
-    )
+    keywords: dict[str, Any] = {"c": c, "out": out, "invariant": invariant}
+    if out_dtype is not None or out_scaling is not None:
+        keywords |= {"out_dtype": out_dtype, "out_scaling": out_scaling}
+    return _call("all_reduce", x, NO_WEIGHT, group, keywords, options, others)
 
 
 def replicated_gemm(a: Operand, b: Weights, group: Group, **keywords: Unpack[Keywords]) -> Any:

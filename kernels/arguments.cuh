@@ -171,7 +171,7 @@ struct ExchangeArguments {
     Control* control;
     Epilogue epilogue;
     Matrix source, result;
-    Matrix weight, normed;  // of an RMS norm, if there is one
+    Matrix weight, normed, normed_scale;  // of an RMS norm, if there is one
     u8* inbox;
     u8* outboxes[kMaxLowLatencyRanks];  // this rank's part of each rank's inbox
     u64* announcements[kMaxLowLatencyRanks];

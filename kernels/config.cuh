@@ -1,6 +1,7 @@
 // One GEMM configuration, from the macros that distgemm/gemms/hopper/config.py defines.
 #pragma once
 #include "arguments.cuh"
+#include "fp8.cuh"
 
 enum Role { kLocal, kGather, kScatter };
 enum Form { kDense, kScaled, kBlockScaled, kSparse };  // the scaled ones are FP8
@@ -62,7 +63,7 @@ using Accumulators = float[kStrips][kStripColumns / 2];
 
 // FP8 is multiplied in pieces of a strip, whose partial sums must fit in registers too.
 constexpr int kPieceColumns = DG_PIECE_COLUMNS;
-constexpr int kScaleBlock = 128, kColumnsPerScale = DG_COLUMNS_PER_SCALE;
+constexpr int kColumnsPerScale = DG_COLUMNS_PER_SCALE;
 
 // 64 columns and 64 K of a sparse b, as distgemm/spec/sparse.py lays them out.
 constexpr int kSparseValueBytes = 4096, kSparseBlockBytes = kSparseValueBytes + 512;

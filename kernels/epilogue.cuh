@@ -168,8 +168,9 @@ struct ResultWriter {
     template <class Value>
     DG_INLINE void write_strip(int output, const Tile& tile, int strip, Value value) {
         if constexpr (kQuantizedTo >= 0) {
+            const int end = kGrouping == kGroupsOfRows ? tile.end : arguments.d[0].matrix.rows;
             write_quantized<Fp8(kQuantizedTo)>(arguments, tile.row + strip_row(team_warp, strip),
-                                               tile.column, value);
+                                               end, tile.column, value);
         } else if constexpr (kHeldBoxes > 0) {
             holds_tile = true, held_tile = tile;
 #pragma unroll

@@ -1,9 +1,10 @@
 // Scales values into FP8, with the bits that distgemm/gemms/quantization.py gives.
 #pragma once
-#include "numbers.cuh"
+#include "arguments.cuh"
 
 enum Fp8 { kE4m3, kE5m2 };
 
+constexpr int kScaleBlock = 128;
 constexpr u32 kSmallestScaleBits = 0x00800000;  // the least normal float
 
 // Takes the magnitude with these bits to the largest FP8 value. Infinity and NaN stay.
@@ -44,6 +45,19 @@ DG_INLINE uint2 pack_eight(Quotient quotient) {
     return {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
 }
 
+// The first `count` of eight, as far as the row goes.
+template <int count>
+DG_INLINE void store_fp8(const Matrix& values, int row, int column, uint2 bytes) {
+    u8* target = values.at(row, column);
+    if (count == 8 && column + 8 <= values.columns && u64(target) % 8 == 0) {
+        *reinterpret_cast<uint2*>(target) = bytes;
+        return;
+    }
+#pragma unroll 1
+    for (int i = 0; i < min(count, values.columns - column); ++i)
+        target[i] = u8(__byte_perm(bytes.x, bytes.y, i));
+}
+
 template <Fp8 format>
 DG_INLINE float2 widen_pair(u16 bits) {
     u32 halves;
@@ -52,6 +66,11 @@ DG_INLINE float2 widen_pair(u16 bits) {
     else
         asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(bits));
     return {widen<kFp16>(u16(halves)), widen<kFp16>(u16(halves >> 16))};
+}
+
+DG_INLINE u32 largest_among(u32 lanes, u32 bits) {
+    asm volatile("redux.sync.max.u32 %0, %0, %1;" : "+r"(bits) : "r"(lanes));
+    return bits;
 }
 
 // The largest in each `team` of neighbouring threads, which is part of a warp or the whole block.

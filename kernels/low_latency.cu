@@ -10,6 +10,7 @@
 //
 // A warp depends only on the same warp of the other ranks, and sends all it has before it waits.
 // The last warp of each block does none of this, but checks that the ranks are in the same round.
+#include "fp8.cuh"
 #include "inbox.cuh"
 #include "row_sums.cuh"
 #include "totals.cuh"
@@ -22,6 +23,7 @@ constexpr Type kWire = DG_WIRE;
 constexpr int kCount = 16 / size_of(kWire);
 constexpr int kQuickPolls = 64;
 constexpr bool kNorms = DG_NORMS;
+constexpr int kQuantizedTo = DG_QUANTIZED_TO;  // an Fp8, to which the norm is scaled, or -1
 // The usual case has a short path, because each block runs its code once, from a cold cache: all
 // matrices are whole, aligned vectors of the type that is sent, and there is only `c` to add.
 constexpr bool kPlain = DG_PLAIN;
@@ -221,6 +223,12 @@ struct Worker {
         return arguments.result.columns - place.vector * kCount;
     }
 
+    template <class Rounded>
+    DG_INLINE void keep_valid(Values& values, Rounded rounded, const Place& place) const {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) values[i] = kPlain || i < valid(place) ? rounded.get(i) : 0;
+    }
+
     DG_INLINE void send_own(const Place& place, Parcel parcel) const {
         if constexpr (kMode == kOneShot || kMode == kGather)
             send_to_peers(place.offset, parcel.unlike_marker());
@@ -259,11 +267,7 @@ struct Worker {
         } else {
             add_parts(place, totals);
         }
-        auto keep = [&](auto rounded) {
-#pragma unroll
-            for (int i = 0; i < kCount; ++i)
-                totals[i] = kPlain || i < valid(place) ? rounded.get(i) : 0;
-        };
+        auto keep = [&](auto rounded) { keep_valid(totals, rounded, place); };
         if constexpr (kPlain) {
 #pragma unroll
             for (int i = 0; i < kCount; ++i)
@@ -275,6 +279,26 @@ struct Worker {
             with_type(arguments.result.type,
                       [&](auto tag) { keep(Vector<tag.value, kCount>::rounded(totals)); });
         }
+    }
+
+    // Neighbouring lanes hold a block. Those beyond the row's end have left, and are not asked.
+    template <Fp8 format>
+    DG_INLINE void write_quantized(Values& values, const Place& place) const {
+        constexpr int kLanes = kScaleBlock / kCount;
+        with_type(kPlain ? kWire : arguments.result.type,
+                  [&](auto tag) { keep_valid(values, Vector<tag.value, kCount>::rounded(values), place); });
+        u32 bits = 0;
+#pragma unroll
+        for (const float value : values) bits = max(bits, magnitude_bits(value));
+        const int within = lane() % kLanes, block = place.vector / kLanes;
+        const int present = min(kLanes, arguments.row_vectors - block * kLanes);
+        const u32 lanes = kWholeWarp >> (32 - present) << (lane() - within);
+        const Divisor divisor = Divisor::of(scale_for<format>(largest_among(lanes, bits)));
+        if (within == 0)
+            store_element<kFp32>(arguments.normed_scale.at(place.row, block), divisor.scale);
+        const uint2 bytes =
+            pack_eight<format>([&](int i) { return divisor.divide(values[i % kCount]); });
+        store_fp8<kCount>(arguments.normed, place.row, place.vector * kCount, bytes);
     }
 
     // `values` are this lane's last results, and `squares` the sum of the squares of all its own.
@@ -295,7 +319,9 @@ struct Worker {
             }
 #pragma unroll
             for (int i = 0; i < kCount; ++i) own[i] = own[i] * scale * weights[i];
-            if constexpr (kPlain)
+            if constexpr (kQuantizedTo >= 0)
+                write_quantized<Fp8(kQuantizedTo)>(own, place);
+            else if constexpr (kPlain)
                 *vector_at(arguments.normed, row, place) = Sent::rounded(own);
             else
                 store_row(own, arguments.normed, row, place.vector * kCount, valid(place), largest,

@@ -15,21 +15,10 @@ DG_INLINE uint2 collect_group(u32 first_two, u32 last_two) {
     return upper ? uint2{other, last} : uint2{first, other};
 }
 
-DG_INLINE void store_group(const Matrix& values, int row, int column, uint2 group) {
-    if (row >= values.rows) return;
-    u8* target = values.at(row, column);
-    if (column + 8 <= values.columns && u64(target) % 8 == 0) {
-        *reinterpret_cast<uint2*>(target) = group;
-        return;
-    }
-#pragma unroll 1
-    for (int i = 0; i < min(8, values.columns - column); ++i)
-        target[i] = u8(__byte_perm(group.x, group.y, i));
-}
-
-// A warp's 16 rows from `top`. `value(i)` is the strip's i-th accumulator in this thread.
+// A warp's 16 rows from `top` and before `end`. `value(i)` is this thread's i-th accumulator.
 template <Fp8 format, class Value>
-DG_INLINE void write_quantized(const GemmArguments& arguments, int top, int left, Value value) {
+DG_INLINE void write_quantized(const GemmArguments& arguments, int top, int end, int left,
+                               Value value) {
     constexpr int kGroups = kScaleBlock / 8;
     const Matrix& values = arguments.d[0].matrix;
 #pragma unroll
@@ -48,17 +37,18 @@ DG_INLINE void write_quantized(const GemmArguments& arguments, int top, int left
                                        magnitude_bits(pairs[group].get(1))));
         }
         const Divisor divisor = Divisor::of(scale_for<format>(largest_in_team<4>(largest)));
-        if (lane() % 4 == 0 && row < values.rows && start < values.columns)
+        if (lane() % 4 == 0 && row < end && start < values.columns)
             store_element<kFp32>(arguments.d_scale.at(row, start / kScaleBlock), divisor.scale);
         auto bytes = [&](int group) {
             return pack_fp8<format>(divisor.divide(pairs[group].get(0)),
                                     divisor.divide(pairs[group].get(1)));
         };
 #pragma unroll
-        for (int group = 0; group < kGroups; group += 4)
-            store_group(values, row, start + 8 * (group + lane() % 4),
-                        collect_group(bytes(group) | bytes(group + 1) << 16,
-                                      bytes(group + 2) | bytes(group + 3) << 16));
+        for (int group = 0; group < kGroups; group += 4) {
+            const uint2 own = collect_group(bytes(group) | bytes(group + 1) << 16,
+                                            bytes(group + 2) | bytes(group + 3) << 16);
+            if (row < end) store_fp8<8>(values, row, start + 8 * (group + lane() % 4), own);
+        }
     }
     __syncwarp();
 }

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 
 from tests.encoded import E4M3, E5M2
 
+GATES = {"swiglu": F.silu, "geglu": F.gelu, "geglu_tanh": lambda x: F.gelu(x, approximate="tanh")}
+
 
 def rounded(matrices, scaling, dtype=E4M3, height=1):
     """Each matrix after a trip through FP8. They share any scale for the tensor."""
@@ -71,23 +73,24 @@ class Reference(NamedTuple):
         ranks = zip(self._shards(x, -1), self._shards(linear.weight, 1), strict=True)
         return _with_bias(sum(self._products("grad", a, [w])[0] for a, w in ranks), linear)
 
-    def mlp(self, x, plain, dtype=torch.float32):
+    def mlp(self, x, plain, dtype=torch.float32, activation="swiglu"):
         """`dtype` is that of the tensors between the GEMMs."""
         gate, up = self.column(x, [plain.gate_proj, plain.up_proj])
-        return self.row(_Gated.apply(gate, up, dtype), plain.down_proj)
+        return self.row(_Gated.apply(gate, up, dtype, GATES[activation]), plain.down_proj)
 
 
 class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, gate, up, dtype):
+    def forward(ctx, gate, up, dtype, function):
+        ctx.function = function
         ctx.gate, ctx.up, ctx.dtype = gate.to(dtype).float(), up.to(dtype).float(), dtype
-        return (F.silu(gate) * up).to(dtype).float()
+        return (function(gate) * up).to(dtype).float()
 
     @staticmethod
     def backward(ctx, grad):
         grad = grad.to(ctx.dtype).float()
-        of_gate = torch.ops.aten.silu_backward(grad * ctx.up, ctx.gate)
-        return *(x.to(ctx.dtype).float() for x in (of_gate, grad * F.silu(ctx.gate))), None
+        activated, of_gate = torch.autograd.functional.vjp(ctx.function, ctx.gate, grad * ctx.up)
+        return *(x.to(ctx.dtype).float() for x in (of_gate, grad * activated)), None, None
 
 
 def _with_bias(result, linear):

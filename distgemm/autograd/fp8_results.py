@@ -30,7 +30,12 @@ def wide_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return others
 
 
-def refuse_gradients(spec: Spec, tensors: Tensors) -> None:
+def check_call(spec: Spec, tensors: Tensors) -> None:
+    if spec.invariant:
+        raise TypeError(
+            "invariant=True gives no FP8 result, whose blocks would start wherever a rank's "
+            "columns do; pass invariant=False, or quantize the wide result"
+        )
     for name, tensor in zip(spec.roles.split(","), tensors, strict=True):
         if tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(
@@ -41,21 +46,26 @@ def refuse_gradients(spec: Spec, tensors: Tensors) -> None:
 
 def apply_as(dtype: torch.dtype, spec: Spec, tensors: Tensors, group: Group | None) -> list[Any]:
     """Pre-activations, what was gathered, and the sum beside a norm stay wide."""
-    count = 1 if ACTIVATIONS[spec.activation].gated else len(having("b", spec, tensors))
+    if spec.eps is not None:
+        summed, values, scale = apply(spec._replace(out_dtype=dtype), tensors, group)
+        return [summed, Quantized(values, scale)]
+    count = 1 if ACTIVATIONS[spec.activation].gated else len(having("b", spec, tensors)) or 1
     if count == 1 and _has_whole_rows(spec, tensors):
         values, scale, *others = apply(spec._replace(out_dtype=dtype), tensors, group)
         return [Quantized(values, scale), *others]
     results: list[Any] = [*apply(spec, tensors, group)]
-    for index in range(count) if spec.eps is None else [1]:
+    for index in range(count):
         results[index] = quantize(results[index], "1x128", dtype=dtype)
     return results
 
 
 def _has_whole_rows(spec: Spec, tensors: Tensors) -> bool:
     """Whether each launch completes whole rows of one matrix, as the kernel's epilogue needs."""
-    a, b, *_ = tensors
-    if spec.sparse_shapes or spec.return_preactivations or b.dim() != 2 or a.dim() < 2:
+    a = tensors[0]
+    if spec.sparse_shapes or spec.return_preactivations or a.dim() < 2:
         return False
     if spec.operation == "all_gather_gemm":
         return spec.gather == "a" and spec.dim not in (-1, a.dim() - 1)
-    return spec.operation == "gemm"
+    if spec.operation == "grouped_gemm":
+        return (a.dim(), tensors[1].dim()) == (2, 3)
+    return spec.operation == "gemm" and tensors[1].dim() == 2

@@ -161,7 +161,7 @@ class ExchangeArguments(ctypes.Structure):
     _fields_ = [
         ("control", _Pointer),
         ("epilogue", Epilogue),
-        *_all(Matrix, "source result weight normed"),
+        *_all(Matrix, "source result weight normed normed_scale"),
         ("inbox", _Pointer),
         *_all(_Pointer * MOST_RANKS, "outboxes announcements"),
         ("first_rows", c_int * (MOST_RANKS + 1)),

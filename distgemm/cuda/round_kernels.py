@@ -5,7 +5,7 @@ import itertools
 from typing import NamedTuple
 
 from ..schedules.inbox import MODES, Mode
-from .arguments import TYPES
+from .arguments import FP8_TYPES, TYPES
 from .driver import Device, Kernel, load_module
 from .jit import Recipe, cached_cubin
 
@@ -49,6 +49,7 @@ class Exchange(NamedTuple):
     in_flight: int = 2  # ranks whose vectors a sum polls at once
     norms: bool = False
     plain: bool = True
+    quantized_to: str | None = None  # the norm's FP8 type
 
     @classmethod
     def of(cls, sent_type: str, mode: Mode, ranks: int, *, norms: bool, plain: bool) -> "Exchange":
@@ -64,12 +65,13 @@ class Exchange(NamedTuple):
             "IN_FLIGHT": self.in_flight,
             "NORMS": int(self.norms),
             "PLAIN": int(self.plain),
+            "QUANTIZED_TO": FP8_TYPES.index(self.quantized_to) if self.quantized_to else -1,
         }
         return Recipe("low_latency.cu", tuple(macros.items()), "sm_{}{}".format(*capability))
 
 
 def exchanges(sent_type: str, *, gathers: bool) -> set[Exchange]:
-    """Every build that a gather, or a reduction, may need."""
+    """Every build that a gather, or a reduction with wide results, may need."""
     modes = [mode for mode in MODES if (mode == "gather") == gathers]
     return {
         Exchange.of(sent_type, mode, ranks, norms=norms and mode != "scatter", plain=plain)

@@ -72,7 +72,7 @@ class Hopper(Family):
         from .hopper import local
 
         _, _, shape, variant = local.case_of("", sms, matrices)
-        traffic = 3 * shape.rows * shape.columns[0]
+        traffic = 3 * shape.batches * shape.rows * shape.columns[0]
         separate = self.estimate(variant._replace(output=variant.rounded), shape, sms)
         separate += self.launch_seconds + traffic / self.memory_bandwidth(sms)
         return bool(self.configs(variant, shape, sms)) and (

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from ..spec.dtypes import DTYPES, FP8_DTYPES, is_fp8, is_supported, result_dtype
 from ..spec.encoding import SCALE_BLOCK, blocks_in
+from ..spec.epilogue import Norm, rms_norm
 from ..spec.frame import Frame
 from ..spec.matrices import Matrices
 from ..spec.quantized import Quantized
@@ -56,6 +57,12 @@ def quantized_afterwards(frame: Frame, matrices: Matrices) -> Iterator[Matrices]
     wide = frame.empty(values.shape, result_dtype(matrices.a.dtype))
     yield matrices._replace(outputs=[wide], epilogue=epilogue._replace(out_scale=None))
     frame.call(_quantize_into, wide, Quantized(values, epilogue.out_scale))
+
+
+class QuantizedNorm(Norm):
+    def apply(self, result: torch.Tensor) -> None:
+        assert self.scale is not None
+        _quantize_into(rms_norm(result, self.weight, self.eps), Quantized(self.output, self.scale))
 
 
 def _quantize_into(matrix: torch.Tensor, target: Quantized) -> None:
@@ -123,7 +130,8 @@ def largest_of(tensor: torch.Tensor, dims: list[int]) -> torch.Tensor:
 def _scale(largest: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Contiguous. Infinity and NaN stay, and so reach every product that they belong to."""
     wide = largest.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-    return wide.div_(torch.finfo(dtype).max).clamp_min_(SMALLEST_SCALE)
+    # On a GPU torch would multiply by the reciprocal of a plain number, and so round differently.
+    return wide.div_(wide.new_full((), torch.finfo(dtype).max)).clamp_min_(SMALLEST_SCALE)
 
 
 def _divide(tensor: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from .huggingface import converted
+from . import fp8_checkpoints
+from .fp8_weight import widened
 from .parameters import gather_state, local, own_part, wrap
 from .training import first_layout
 
@@ -27,26 +28,37 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Loads the unsharded model's weights from a file or a folder, reading only this rank's part.
 
-    Tensors keep the model's dtypes. Those on the meta device get memory on the group's device.
-    If the checkpoint does not fit, this raises and the model is unchanged.
+    Tensors keep the model's dtypes, but a parallel layer that is stored in FP8 stays so. Those on
+    the meta device get memory on the group's device. If the checkpoint does not fit, this raises
+    and the model is unchanged.
     """
-    state = model.state_dict(keep_vars=True)
+    state = fp8_checkpoints.without_scales(model)
     with open_checkpoint(Path(path)) as slices:
-        stored = slices
+        # A slice of the whole file's mapping reads only the pages that are copied.
+        stored, scales = fp8_checkpoints.split({key: part[...] for key, part in slices.items()})
         if _misfits(model, state, stored):
-            stored = converted(model, slices) or slices
-        if problems := _misfits(model, state, stored):
+            stored, scales = fp8_checkpoints.converted(model, stored, scales)
+        if problems := _misfits(model, state, stored) or fp8_checkpoints.misfits(stored, scales):
             more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
             raise ValueError(f"{path} does not fit the model: {'; '.join(problems[:5])}{more}")
         layout = first_layout(model)
-        _materialise(model, layout.group.device if layout else torch.get_default_device())
+        device = layout.group.device if layout else torch.get_default_device()
+        del state  # so that the wide weights of FP8 layers are freed
+        fp8_checkpoints.prepare_layers(model, scales, device)
+        _materialise(model, device)
+        quantized = fp8_checkpoints.weights_in(model)
         for key, tensor in model.state_dict(keep_vars=True).items():
-            if key in stored and tensor.numel():
-                # A slice of the whole file's mapping reads only the pages that are copied.
-                source = stored[key] if isinstance(stored[key], torch.Tensor) else stored[key][...]
-                if isinstance(tensor, DTensor) and not isinstance(source, DTensor):
-                    source = own_part(source, tensor)
+            if key not in stored or not tensor.numel():
+                continue
+            source, scale = stored[key], scales.get(key)
+            if isinstance(tensor, DTensor) and not isinstance(source, DTensor):
+                source = own_part(source, tensor)
+            if key in quantized:
+                quantized[key].load(local(source), scale, key)
+            elif scale is None:
                 local(tensor).copy_(local(source))
+            else:
+                local(tensor).copy_(widened(local(source), scale, tensor))
     model.load_state_dict({}, strict=False)  # runs the hooks of modules that follow a load
 
 
@@ -92,8 +104,7 @@ def _misfits(model: nn.Module, state: dict[str, Any], stored: dict[str, Any]) ->
         f"{key} is unexpected" for key in stored if key not in state and key not in buffers
     ]
     for key in filter(stored.__contains__, state):
-        given, needed = stored[key], tuple(state[key].shape)
-        shape = tuple(given.shape if isinstance(given, torch.Tensor) else given.get_shape())
+        shape, needed = tuple(stored[key].shape), tuple(state[key].shape)
         if shape != needed:
             problems.append(f"{key} has shape {shape}, not {needed}")
     if not hasattr(model, "_init_weights"):

@@ -10,6 +10,7 @@ from torch.distributed.tensor import Placement, Shard
 from .. import functional
 from ..ops.expert_mlps import Experts
 from ..spec.activations import GATED
+from ..spec.encoding import SCALE_BLOCK
 from ..spec.epilogue import activate
 from .experts import own_matrices
 from .forward import Layout, install, is_hooked, marked
@@ -81,8 +82,14 @@ def _forward(module: Any, *arguments: Any, **keywords: Any) -> Any:
     layout, total = module._layout, module._experts
     group = layout.group
     (inward, down), encoding = own_matrices(module)
-    # A scale's block may hold features of both gate and up, so FP8 weights stay joined.
-    activation = None if encoding else module._activation
+    activation = module._activation
+    if encoding and activation:
+        scale, last = encoding["scales"]
+        if encoding["input_scaling"] == "1x128" and down.shape[-1] % SCALE_BLOCK:
+            activation = None  # one block holds features of both gate and up, so they stay joined
+        else:
+            halves = scale.tensor_split(2, -1) if scale.shape[-1] > 1 else (scale, scale)
+            encoding["scales"] = [*halves, last]
     experts = Experts(
         [inward],
         down,

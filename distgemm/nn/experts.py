@@ -14,7 +14,8 @@ from ..runtime.group import Group, check_group
 from ..spec.activations import GATED
 from ..spec.spec import check_choice
 from .forward import Layout, install, marked
-from .fp8 import INPUT_SCALINGS, Fp8Weight
+from .fp8 import INPUT_SCALINGS
+from .fp8_weight import Fp8Weight
 from .graph import Kind
 from .layers import Device, ParallelModule, allocate
 from .parameters import local, own_spans

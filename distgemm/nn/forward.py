@@ -17,8 +17,9 @@ from ..autograd.dispatch import apply
 from ..runtime.group import Group
 from ..spec.quantized import Quantized
 from ..spec.spec import Spec, describe
-from .fp8 import Fp8Weight, block_results, quantized_operands
+from .fp8 import block_results, quantized_operands
 from .fp8_training import gemms_of
+from .fp8_weight import Fp8Weight
 from .graph import Kind, mark
 from .lazy import Gathered, whole
 from .parameters import Loader, OnGroup, local
@@ -166,6 +167,8 @@ def multiply(modules: Sequence[Any], x: torch.Tensor, sizes: Sizes, **keywords: 
     peers = group if dim is not None or layout.whole_features else None
     a, b = _transposed(x, [weight for weight, _ in pairs], peers, keywords)
     gemms = gemms_of(modules)
+    if isinstance(x, Quantized):  # from a norm's epilogue
+        x = x.values
     if any(bias is not None for _, bias in pairs):
         keywords["bias"] = [bias for _, bias in pairs]
     if dim is not None:

@@ -10,8 +10,9 @@ from .. import functional
 from ..runtime.group import Group
 from ..spec.dtypes import DTYPES, is_supported
 from ..spec.spec import check_choice, check_sizes
-from .fp8 import Fp8Weight, Model, linear_layers, result_dtype_for, weights_of
+from .fp8 import Model, check_not_invariant, linear_layers, result_dtype_for, weights_of
 from .fp8_linear import RECIPES, Layer, Tensors, fp8_linear
+from .fp8_weight import Fp8Weight
 
 
 def train_in_fp8(model: Model, scaling: str = "tensor") -> Model:
@@ -27,6 +28,7 @@ def train_in_fp8(model: Model, scaling: str = "tensor") -> Model:
     if not layers:
         raise ValueError(f"{type(model).__name__} has only experts, which cannot train in FP8")
     for name, layer in layers.items():
+        check_not_invariant(name, layer)
         for weight in weights_of(layer):
             if isinstance(weight, Fp8Weight):
                 raise ValueError(f"{name} has lost its wide weight to quantize_weights")

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
 from ..runtime.group import Group
+from ..spec.dtypes import is_fp8
 from .forward import layout_of
 from .parameters import OnGroup, gather_state
 from .randomness import shared_randomness
@@ -124,6 +125,11 @@ class _Saving(OnGroup):
     def gather(
         self, _model: object, state: dict[str, Any], *_: object, save_on_this_rank: bool = True
     ) -> dict[str, Any]:
+        if any(is_fp8(getattr(value, "dtype", None)) for value in state.values()):
+            raise ValueError(
+                "from_pretrained would not find the scales of these FP8 weights; write "
+                "dg.nn.full_state_dict(model) with safetensors, for dg.nn.load_safetensors"
+            )
         self.is_collective = any(isinstance(value, DTensor) for value in state.values())
         return gather_state(state, keep=save_on_this_rank) if self.is_collective else state
 
@@ -143,8 +149,13 @@ class _Generate(OnGroup):
             return type(self.model).generate(self.model, *arguments, **keywords)  # type: ignore[attr-defined]
 
 
-def converted(model: nn.Module, stored: Mapping[str, Any]) -> dict[str, Any] | None:
-    """This rank's part of a checkpoint whose keys `from_pretrained` would rename or merge."""
+def converted(
+    model: nn.Module, stored: Mapping[str, Any], targets: Mapping[str, torch.Tensor]
+) -> dict[str, Any] | None:
+    """This rank's part of a checkpoint whose keys `from_pretrained` would rename or merge.
+
+    The meta tensors of `targets` stand in for the model's own.
+    """
     name, pretrained = outermost(model)
     if pretrained is None or name:
         return None
@@ -153,6 +164,10 @@ def converted(model: nn.Module, stored: Mapping[str, Any]) -> dict[str, Any] | N
     from transformers.modeling_utils import LoadStateDictConfig
 
     twin: Any = meta_copy(model, {}, {}, keeps_shards=True)
+    for key, target in targets.items():
+        owner, _, name = key.rpartition(".")
+        twin.get_submodule(owner)._modules.pop(name, None)
+        twin.get_submodule(owner)._parameters[name] = target
     mapping: Any = get_model_conversion_mapping(twin)
     config = LoadStateDictConfig(weight_mapping=mapping, dtype=pretrained.dtype)
     report, _ = convert_and_load_state_dict_in_model(twin, dict(stored), config)

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from ..runtime.group import Group
+from ..spec.dtypes import is_fp8
 
 # On a parameter that a DTensor has replaced, for the modules and optimisers that still hold it.
 SUCCESSOR = "_distgemm_successor"
@@ -176,13 +177,15 @@ def gather_state(state: dict[str, Any], *, keep: bool = True) -> dict[str, Any]:
     wholes = copy.copy(state)
     for key, value in state.items():
         if isinstance(value, DTensor):
-            value = _whole(value)
+            value = whole_of(value)
         if isinstance(value, torch.Tensor) and keep:
             wholes[key] = value.detach().to("cpu", copy=True)
     return wholes if keep else {}
 
 
-def _whole(tensor: DTensor) -> torch.Tensor:
+def whole_of(tensor: DTensor) -> torch.Tensor:
+    if is_fp8(tensor.dtype):  # which gloo cannot send
+        return whole_of(wrap(tensor._local_tensor.view(torch.uint8), tensor)).view(tensor.dtype)
     if isinstance(tensor.placements[-1], _StridedShard):
         # torch cannot gather a packed weight in 2.11, nor under FSDP, so each rank adds its part.
         whole = tensor._local_tensor.new_zeros(tensor.shape)
@@ -220,15 +223,23 @@ class Loader(OnGroup):
                 continue
             if given.shape != parameter.shape:
                 continue  # torch reports it
-            if isinstance(given, DTensor):
-                self._check_owner(prefix + name, given)
-                layout = given.device_mesh.mesh.tolist(), given.placements
-                if layout == (parameter.device_mesh.mesh.tolist(), parameter.placements):
-                    state[prefix + name] = wrap(given._local_tensor, parameter)
-                    continue
-                is_whole = all(placement.is_replicate() for placement in given.placements)
-                given = given._local_tensor if is_whole else given.full_tensor()
-            state[prefix + name] = distribute(given, parameter)
+            if is_fp8(given.dtype) and not is_fp8(parameter.dtype):
+                raise ValueError(
+                    f"{prefix + name} is in FP8, and would lose its scales in this wide layer; "
+                    "call dg.nn.quantize_weights first, or use dg.nn.load_safetensors"
+                )
+            state[prefix + name] = self.fitted(prefix + name, given, parameter)
+
+    def fitted(self, key: str, given: torch.Tensor, like: DTensor) -> DTensor:
+        """A whole tensor or a DTensor, divided as `like` is."""
+        if isinstance(given, DTensor):
+            self._check_owner(key, given)
+            layout = given.device_mesh.mesh.tolist(), given.placements
+            if layout == (like.device_mesh.mesh.tolist(), like.placements):
+                return wrap(given._local_tensor, like)
+            is_whole = all(placement.is_replicate() for placement in given.placements)
+            given = given._local_tensor if is_whole else whole_of(given)
+        return distribute(given, like)
 
     def _check_owner(self, key: str, given: DTensor) -> None:
         wrong = self.group.runtime.from_every_rank("load_state_dict", is_another_ranks(given))

@@ -8,7 +8,7 @@ import torch
 from ..gemms.quantization import quantize
 from ..runtime.group import Group
 from ..runtime.runtime import run_locally
-from ..spec.dtypes import name_of
+from ..spec.dtypes import is_fp8, name_of
 from ..spec.epilogue import activate
 from ..spec.spec import Spec, describe
 from .local import GroupedGemm
@@ -123,13 +123,18 @@ class Mlps:
         if isinstance(experts.activation, str) and not experts.inward_biases:
             bs = [weight.mT for weight in experts.panels(experts.inward)]
             keywords["activation"] = experts.activation
+            # An epilogue rounds FP8 products to bf16, so only then are the bits the same.
+            if experts.input_scaling == "1x128" and x.dtype == torch.bfloat16:
+                keywords["out_dtype"] = rows.dtype
             features, *products = self._multiply(rows, bs, keeps, **keywords)
         else:
             products = [*self._products(rows, **keywords)]
             features = experts.activate(products)
         del rows
         keywords = {"out_dtype": x.dtype}
-        if experts.scales:
+        if is_fp8(features.dtype):
+            keywords |= {"a_scale": products.pop(), "b_scale": experts.scales[-1:]}
+        elif experts.scales:
             features, keywords["a_scale"] = quantize(features, experts.input_scaling)
             keywords["b_scale"] = experts.scales[-1:]
         (results,) = self._multiply(features, [experts.down.mT], **keywords)

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from ..gemms.hopper.config import default_sent_type
+from ..gemms.quantization import QuantizedNorm
 from ..runtime.call import Agreed
 from ..runtime.task import Task
 from ..schedules.program import Collective, Problem, split
-from ..spec.dtypes import name_of, result_dtype
+from ..spec.dtypes import is_fp8, name_of, result_dtype
 from ..spec.epilogue import Norm
 from ..spec.frame import Frame
 from ..spec.leaves import LEAVES, Leaves, depths_of_ranks
@@ -19,6 +20,7 @@ from ..spec.signature import Messages, Shared
 from ..spec.spec import Shape, Spec, check_dim, check_sizes, having
 from .operands import Operands, Own, agreed_variant, check_given, compare, empty_results, widths_of
 from .results import Folding, Results
+from .scales import allocate_scale
 
 
 class _Reduction(Operands):
@@ -97,10 +99,13 @@ class _Reduction(Operands):
             others = [frame.empty(self.shape, shard.dtype)]
             matrices = matrices._replace(shard=shard, gathered=others[0])
         if (weight := self.single("rms_norm")) is not None:
-            others = [frame.empty(self.shape, self.out_dtype)]
+            others = [frame.empty(self.shape, self.spec.out_dtype or self.out_dtype)]
             norm = Norm(
                 weight, self.spec.eps or 0.0, results.matrix_for(others[0]), self.spec.invariant
             )
+            if is_fp8(others[0].dtype):
+                others.append(allocate_scale(frame, others[0]))
+                norm = QuantizedNorm(*norm._replace(scale=results.matrix_for(others[1])))
             matrices = matrices._replace(norm=norm)
         execute(matrices)
         return results.publish(*others)
@@ -150,8 +155,12 @@ class ReduceScatter(_Reduction):
 
 
 class AllReduce(_Reduction):
+    quantizes = True
+
     def check(self) -> None:
         spec, weight = self.spec, self.single("rms_norm")
+        if is_fp8(self.out_dtype):  # which is for the norm alone
+            self.out_dtype = result_dtype(self.a.dtype)
         if weight is not None:
             self.given.append(("rms_norm", 0, tuple(weight.shape)))
             if spec.activation is not None:
@@ -178,5 +187,7 @@ class AllReduce(_Reduction):
     def fake(
         spec: Spec, tensors: Sequence[torch.Tensor], rank: int, ranks: int
     ) -> list[torch.Tensor]:
-        widths = [widths_of(spec, tensors)[0]] * (1 + len(having("rms_norm", spec, tensors)))
-        return empty_results(spec, tensors[0], tensors[0].shape[:-1], widths)
+        shape = tensors[0], tensors[0].shape[:-1], widths_of(spec, tensors)[:1]
+        wide = spec._replace(out_dtype=None) if is_fp8(spec.out_dtype) else spec
+        normed = empty_results(spec, *shape) if having("rms_norm", spec, tensors) else []
+        return empty_results(wide, *shape) + normed

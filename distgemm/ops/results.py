@@ -8,11 +8,11 @@ import torch
 
 from ..spec.dtypes import is_fp8
 from ..spec.epilogue import Epilogue
-from ..spec.frame import Allocation, Frame
+from ..spec.frame import Frame
 from ..spec.leaves import Leaves
 from ..spec.spec import Shape
 from .operands import Operands
-from .scales import empty_scale
+from .scales import allocate_scale
 
 
 class Folding(NamedTuple):
@@ -78,8 +78,7 @@ class Results:
             encoding = encoding._replace(a_scale=folding.fold(frame, encoding.a_scale))
         out_scale = None
         if is_fp8(call.out_dtype):
-            like = empty_scale(self.tensors[0])
-            scale = frame.empty_strided(Allocation(like.shape, like.stride(), like.dtype))
+            scale = allocate_scale(frame, self.tensors[0])
             self.tensors, out_scale = [*self.tensors, scale], self.matrix_for(scale)
         self._amax = amax = call.amax
         if spec.return_amax or (amax is not None and aliased[-1]):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ..spec.encoding import SCALE_BLOCK, Encoding, blocks_in
-from ..spec.frame import Frame
+from ..spec.frame import Allocation, Frame
 
 
 def encode_scales(
@@ -51,6 +51,11 @@ def empty_scale(values: torch.Tensor) -> torch.Tensor:
     """For 1x128 blocks of a result, laid out as `quantize` does."""
     *leading, width = values.shape
     return values.new_empty((blocks_in(width), *leading), dtype=torch.float32).movedim(0, -1)
+
+
+def allocate_scale(frame: Frame, values: torch.Tensor) -> torch.Tensor:
+    like = empty_scale(values)
+    return frame.empty_strided(Allocation(like.shape, like.stride(), like.dtype))
 
 
 def _of_a(frame: Frame, scale: torch.Tensor, a: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from ..cuda import arguments, round_kernels, sm_limit
 from ..cuda.launch import Launch, tma_can_store
 from ..cuda.round_kernels import Exchange
 from ..schedules.inbox import Mode, layout_of
-from ..spec.dtypes import DTYPES
+from ..spec.dtypes import DTYPES, name_of
 from ..spec.frame import Frame, Slots
 from ..spec.matrices import Matrices
 from .executors import Binding
@@ -42,7 +42,14 @@ def bind(binding: Binding, mode: Mode, matrices: Matrices) -> None:
     if matrices.shard is None:
         launch.place_epilogue(matrices.epilogue)
     # This kernel's order for a row's squares depends on how many rows there are.
-    if norm := None if matrices.epilogue.leaves else matrices.norm:
+    norm, quantized_to = None if matrices.epilogue.leaves else matrices.norm, None
+    if norm and norm.scale is not None:
+        if transport.gpu.capability >= (8, 9):
+            launch.place(fields.normed_scale, norm.scale)
+            quantized_to = name_of(norm.output.dtype)
+        else:  # it has no instruction that rounds to FP8
+            norm = None
+    if norm:
         launch.place(fields.weight, norm.weight)
         launch.place(fields.normed, norm.output)
         fields.eps = norm.eps
@@ -53,7 +60,7 @@ def bind(binding: Binding, mode: Mode, matrices: Matrices) -> None:
     transport.describe_inboxes(fields)
     plain = _is_plain(matrices, dtype)
     build = Exchange.of(task.sent_type, mode, transport.size, norms=norm is not None, plain=plain)
-    _configure(launch, binding, build)
+    _configure(launch, binding, build._replace(quantized_to=quantized_to))
 
     def exchange(slots: Slots) -> None:
         fields.plan = transport.agreement.call
@@ -72,7 +79,8 @@ def _is_plain(matrices: Matrices, dtype: torch.dtype) -> bool:
     """As kernels/low_latency.cu means it."""
     epilogue, norm = matrices.epilogue, matrices.norm
     terms = [*matrices.outputs, *([] if epilogue.c is None else [epilogue.c])]
-    terms += [norm.weight[None], norm.output] if norm else []
+    if norm:
+        terms += [norm.weight[None], *([norm.output] if norm.scale is None else [])]
     in_vectors = all(term.dtype == dtype and tma_can_store(term) for term in terms)
     return in_vectors and epilogue._replace(c=None).is_identity and not epilogue.leaves
 

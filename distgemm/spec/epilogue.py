@@ -104,6 +104,7 @@ class Norm(NamedTuple):
     eps: float
     output: torch.Tensor
     invariant: bool = False
+    scale: torch.Tensor | None = None  # receives the 1x128 scales of an FP8 output
 
     def apply(self, result: torch.Tensor) -> None:
         if not self.invariant:

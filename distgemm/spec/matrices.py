@@ -60,7 +60,7 @@ class Matrices(NamedTuple):
     def normalise(self, frame: Frame) -> None:
         """Adds the norm as a step of its own, once the result is complete."""
         if self.norm is not None:
-            frame.call(Norm.apply, self.norm, self.outputs[0])
+            frame.call(type(self.norm).apply, self.norm, self.outputs[0])
 
     def results(self) -> Tensors:
         """All that the call writes. The scales of an FP8 result stand for it."""

@@ -35,6 +35,7 @@ SAMPLED = [
     Variant("float8_e4m3fn", form="block-scaled", scales_columns=True),
     Variant("float8_e4m3fn", "float8_e4m3fn", "gather", form="block-scaled", activation="swiglu"),
     Variant(output="float8_e5m2", has_bias=True),
+    Variant("float8_e4m3fn", "float8_e4m3fn", form="block-scaled", grouping="rows"),
     Variant(grouping="rows", activation="swiglu", keeps_preactivations=True),
     Variant(a_k_major=False, b_k_major=False, grouping="depth"),
     Variant("float16", "float32", "scatter", form="sparse"),
@@ -115,4 +116,10 @@ def test_the_low_latency_kernel_compiles(gathers):
     for sent_type, capability in zip(TYPES, [(7, 5), (8, 0), (10, 0)], strict=True):
         mode = "gather" if gathers else "two-shot"
         exchange = round_kernels.Exchange.of(sent_type, mode, 8, norms=True, plain=False)
+        assert not complaints(exchange.recipe(capability)), exchange
+
+
+def test_the_norm_with_an_fp8_result_compiles():
+    for sent_type, plain, capability in ("bfloat16", True, (9, 0)), ("float32", False, (8, 9)):
+        exchange = round_kernels.Exchange(sent_type, "one-shot", 8, True, plain, "float8_e4m3fn")
         assert not complaints(exchange.recipe(capability)), exchange

@@ -48,6 +48,14 @@ def test_wide_operands_and_the_rest_of_the_epilogue(numbers):
     assert result.scale.view(150, -1).stride() == (1, 150)
 
 
+@pytest.mark.usefixtures("route")
+def test_groups_of_rows_keep_to_their_own(numbers):
+    a, offs = quantized(numbers, M), torch.tensor([37, 37, 140], device=numbers.device).int()
+    stacks = (encode(numbers, "block", 328, K, is_weight=True, batches=(3,)) for _ in range(2))
+    bs, keywords = [dg.Quantized(*b[:2]) for b in stacks], {"offs": offs, "activation": "swiglu"}
+    assert_quantized(dg.grouped_gemm(a, bs, **keywords, **FP8), dg.grouped_gemm(a, bs, **keywords))
+
+
 def test_every_other_kind_of_call():
     numbers = Numbers(torch.device("cpu"))
     a, b, stack = numbers(M, K), numbers(K, 200), numbers(2, K, 200)
@@ -91,6 +99,7 @@ def test_it_compiles_and_feeds_the_next_gemm():
         (ValueError, "out_scaling must be '1x128', not 'row'", {"out_scaling": "row"}),
         (ValueError, "takes no out", {"out": torch.empty(8, 8, dtype=E4M3)}),
         (ValueError, "takes no amax", {"amax": torch.empty(())}),
+        (TypeError, "invariant=True gives no FP8 result", {"invariant": True}),
         (ValueError, "needs matrices", {"b": torch.ones(8)}),
         (ValueError, "bias requires grad", {"bias": torch.ones(8, requires_grad=True)}),
     ],

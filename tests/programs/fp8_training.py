@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import distgemm as dg
 from distgemm.gemms import casts
 from distgemm.nn.parameters import local
+from distgemm.spec.activations import GATED
 from tests.exact import lopsided, part
 from tests.fp8_reference import Reference
 from tests.programs.operations import main
@@ -101,12 +102,15 @@ def mlps(group, numbers):
         (torch.float32, 2e-3) if group.device.type == "cpu" else (torch.bfloat16, 0.03)
     )
     near, sizes = functools.partial(assert_near, tolerance=tolerance), lopsided(TOKENS, group.size)
-    for scaling in SCALINGS:
-        plain, mlp = pair_of_mlps(group, scaling, dtype, bias=False, sequence_parallel=True)
+    cases = [*itertools.product(SCALINGS, GATED)]
+    # On a GPU each has its own kernels to compile.
+    for scaling, activation in cases if group.device.type == "cpu" else (cases[0], cases[-1]):
+        options = {"bias": False, "sequence_parallel": True, "activation": activation}
+        plain, mlp = pair_of_mlps(group, scaling, dtype, **options)
         x, seed = varied(TOKENS, HIDDEN), varied(TOKENS, HIDDEN)
         own, own_seed = (part(t, sizes, group.rank, 0).to(group.device, dtype) for t in (x, seed))
         result = mlp(own := own.clone().requires_grad_(), sizes)
-        expected = Reference(group, scaling, True).mlp(x.requires_grad_(), plain, dtype)
+        expected = Reference(group, scaling, True).mlp(x.requires_grad_(), plain, dtype, activation)
         result.backward(own_seed)
         expected.backward(seed)
         near(result, part(expected, sizes, group.rank, 0))
@@ -253,6 +257,10 @@ def mistakes(group, numbers):
         dg.nn.train_in_fp8(dg.nn.quantize_weights(copy.deepcopy(mlp)))
     with pytest.raises(TypeError, match=r"gate_proj has dtype torch\.float64"):
         dg.nn.train_in_fp8(copy.deepcopy(mlp).double())
+    for convert in dg.nn.train_in_fp8, dg.nn.quantize_weights:
+        refusal = pytest.raises(ValueError, match="gate_proj belongs to a group with invariant")
+        with mock.patch.object(group, "invariant", new=True), refusal:
+            convert(mlp)
     with pytest.raises(TypeError, match=r"the input has dtype torch\.int32"):
         mlp(x.int() if culprit else x)
     with pytest.raises(ValueError, match=f"takes {HIDDEN} features"):

@@ -1,6 +1,7 @@
 """Few tokens, and the residual and norm at any size. It is used like operations.py."""
 
 import contextlib
+import functools
 import itertools
 import random
 import runpy
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 import distgemm as dg
 from distgemm import functional
 from distgemm.runtime import planner
+from tests.encoded import E4M3, E5M2, assert_quantized
 from tests.exact import (
     assert_exact,
     check_all_reduce,
@@ -103,6 +105,36 @@ def residual_and_norm(group, numbers):
                 normed, summed = dg.all_reduce(a @ b, group, out=c, **options)
                 assert summed is c
                 torch.testing.assert_close((normed, c), (expected[0].to(dtype), expected[1]))
+
+
+def the_norm_in_fp8(group, numbers):
+    sizes = [(1, 8192), (3, 41), (40, 2056), (2, 20_000), (1100, 512), (0, 8)]
+    for schedule, dtype in ("one-shot", torch.bfloat16), ("two-shot", torch.float16):
+        fp8 = {"out_dtype": E4M3 if dtype == torch.bfloat16 else E5M2, "out_scaling": "1x128"}
+        with only(group, schedule):
+            for m, n in sizes:
+                a, b, _ = sharded_along_k(group, numbers, (m, 48), n, dtype)
+                c, weight = numbers(m, n, dtype=dtype) * 0.3, numbers(n, dtype=dtype) + 1.5
+                for call in (
+                    functools.partial(dg.gemm_all_reduce, a, b, group, c=c, rms_norm=weight),
+                    functools.partial(dg.all_reduce, (a @ b)[None], group, rms_norm=weight),
+                ):
+                    (normed, summed), expected = call(**fp8), call()
+                    assert_exact(summed, expected[1])
+                    assert_quantized(normed, expected[0], fp8["out_dtype"])
+    x, weight = numbers(2, 3, 200, dtype=torch.float16), numbers(200, dtype=torch.float16)
+    assert_quantized(dg.all_reduce(x, group, **fp8), dg.all_reduce(x, group), E5M2)
+
+    def norm(x):
+        normed, summed = dg.all_reduce(x, group, rms_norm=weight, **fp8)
+        return *normed, summed, [(one.dtype, one.stride()) for one in (*normed, summed)]
+
+    *traced, layouts = torch.compile(norm, fullgraph=True, backend="aot_eager")(x)
+    assert layouts == norm(x)[3]
+    for pair in zip(traced, norm(x), strict=False):
+        assert_exact(*pair)
+    with pytest.raises(TypeError, match="invariant=True gives no FP8 result"):
+        dg.all_reduce(x, group, rms_norm=weight, invariant=group.rank == 0, **fp8)
 
 
 def the_norm_has_gradients_and_compiles(group, numbers):
@@ -240,6 +272,7 @@ def a_million_rounds(group, numbers):
 
 ON_ANY_DEVICE = [
     residual_and_norm,
+    the_norm_in_fp8,
     the_norm_has_gradients_and_compiles,
     mistakes_with_the_norm,
     any_bit_pattern,

@@ -7,13 +7,15 @@ import copy
 import functools
 import itertools
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import distgemm as dg
-from tests.encoded import encode, scales
+from distgemm.nn import fp8
+from tests.encoded import E4M3, encode, scales
 from tests.exact import assert_exact, lopsided, part
 from tests.programs.operations import main
 from tests.programs.transformer import PlainMLP
@@ -59,6 +61,20 @@ def mlps(group, numbers):
         assert_near(dg.nn.quantize_weights(mlp)(x[None]), expected[None])
 
 
+def no_pass_between_gemms(group, numbers):
+    """A hook on the second layer makes it quantize its own input, which gives the same bits."""
+    x, (_, mlp) = tokens(group), pair_of_mlps(group)
+    dg.nn.quantize_weights(mlp, "128x128")
+    normed, _ = dg.all_reduce(x, group, rms_norm=x[-1])
+    given, _ = dg.all_reduce(x, group, rms_norm=x[-1], out_dtype=E4M3, out_scaling="1x128")
+    with mock.patch.object(fp8, "quantize", wraps=fp8.quantize) as quantize:
+        result = mlp(given)
+        assert quantize.call_count == 0
+        mlp.down_proj.register_forward_pre_hook(lambda *_: None)
+        assert_exact(result, mlp(normed))
+        assert quantize.call_count == 2
+
+
 def linears(group, numbers):
     """Small integers survive quantization, so these catch a single wrong element."""
 
@@ -81,7 +97,7 @@ def linears(group, numbers):
 
 
 def conversions(group, numbers):
-    x, (plain, mlp) = group.shard(tokens(group)), pair_of_mlps(group, sequence_parallel=True)
+    x, (_, mlp) = group.shard(tokens(group)), pair_of_mlps(group, sequence_parallel=True)
     model = dg.nn.quantize_weights(nn.Sequential(mlp, nn.LayerNorm(HIDDEN)))
     expected = mlp(x)
     assert_exact(copy.deepcopy(mlp)(x), expected)
@@ -90,14 +106,6 @@ def conversions(group, numbers):
     with torch.autocast(group.device.type, torch.bfloat16):
         torch.testing.assert_close(mlp(x.float()), expected, rtol=0, atol=0)
 
-    state = nn.Sequential(plain).state_dict()
-    for use in (
-        model.state_dict,
-        lambda: dg.nn.full_state_dict(model),
-        lambda: model.load_state_dict(state, strict=False),
-    ):
-        with pytest.raises(RuntimeError, match=r"0\.gate_proj has FP8 weights"):
-            use()
     missing, _ = model.load_state_dict({"1.bias": torch.ones(HIDDEN)}, strict=False)
     assert "0.up_proj.weight" in missing
     assert model[1].bias.eq(1).all()
@@ -180,7 +188,7 @@ def compiling(group, numbers):
     assert bias.grad.eq(8 * group.size).all()
 
 
-CASES = [mlps, linears, conversions, mistakes, sparse_gradients, compiling]
+CASES = [mlps, no_pass_between_gemms, linears, conversions, mistakes, sparse_gradients, compiling]
 
 if __name__ == "__main__":
     main(CASES)

@@ -222,8 +222,9 @@ def fp8_weights(group, numbers):
         assert layer.down_proj.b.dtype == torch.float8_e4m3fn
         with pytest.raises(ValueError, match="no backward pass"):
             case.step()
-        with pytest.raises(RuntimeError, match="cannot be saved"):
-            layer.state_dict()
+        state = dg.nn.full_state_dict(layer)
+        layer.down_proj.values.zero_()
+        layer.load_state_dict(state)
         with torch.no_grad():
             result = layer(case.x, case.indices, case.weights, case.sizes)
         x, indices, weights, _ = case.tokens

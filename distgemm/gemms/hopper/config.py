@@ -297,7 +297,7 @@ class KernelConfig:
         """The epilogue transposes only a plain 16-bit tile."""
         variant = self.variant
         has_terms = variant.has_bias or variant.c_type or variant.gated
-        return variant.output_size == 2 and not (has_terms or variant.leaves)
+        return variant.output_size == 2 and not (has_terms or variant.leaves or variant.quantizes)
 
     @property
     def _can_add_leaves(self) -> bool:
