@@ -53,7 +53,7 @@ class Fp8Weight(nn.Module):
         self.scaling, self._is_transposed = scaling, is_transposed
         self._loader, self._own_rows = Loader(layout.group), layout.own_rows
         mesh, placement = wide.device_mesh, wide.placements[0]
-        self.like = shell(torch.empty(wide.shape, dtype=E4M3, device="meta"), mesh, [placement])
+        self.like = wrap(torch.empty(wide._local_tensor.shape, dtype=E4M3, device="meta"), wide)
         self._grains = grains_of(scaling, wide.dim(), is_transposed)
         self._cut = placement.dim % wide.dim() if hasattr(placement, "dim") else None
         self._cut = self._cut if mesh.size() > 1 else None
@@ -152,18 +152,22 @@ class Fp8Weight(nn.Module):
 
     def _own_scale(self, whole: torch.Tensor) -> torch.Tensor | None:
         """None unless each scale that this rank needs covers elements that had a single one."""
-        scale = whole = _with_dims(whole, self.like)
+        scale = whole = _with_dims(whole, self.like).cpu().float()
         for dim, (entries, grain) in enumerate(self._paired(_entries(whole, self.like))):
             if grain == _ALL:
                 if whole.shape[dim] != 1:
                     return None
                 continue
-            places = torch.arange(len(entries), device="cpu")
+            scale, places = (
+                scale.index_select(dim, entries),
+                torch.arange(len(entries), device="cpu"),
+            )
             block = SCALE_BLOCK if dim == self._repeated else grain
             within = places % self._own_rows[1] if self._own_rows and dim == 0 else places
-            if not torch.equal(entries, entries[places - within % block]):
+            firsts = scale.index_select(dim, places - within % block)
+            if not torch.equal(scale.nan_to_num(), firsts.nan_to_num()):
                 return None
-            scale = scale.index_select(dim, entries[::grain].to(scale.device))
+            scale = scale.index_select(dim, places[::grain])
         return scale
 
     def replace(self, owner: Any, name: str) -> None:
