@@ -30,12 +30,7 @@ def wide_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return others
 
 
-def check_call(spec: Spec, tensors: Tensors) -> None:
-    if spec.invariant:
-        raise TypeError(
-            "invariant=True gives no FP8 result, whose blocks would start wherever a rank's "
-            "columns do; pass invariant=False, or quantize the wide result"
-        )
+def refuse_gradients(spec: Spec, tensors: Tensors) -> None:
     for name, tensor in zip(spec.roles.split(","), tensors, strict=True):
         if tensor.requires_grad and torch.is_grad_enabled():
             raise ValueError(
@@ -46,15 +41,15 @@ def check_call(spec: Spec, tensors: Tensors) -> None:
 
 def apply_as(dtype: torch.dtype, spec: Spec, tensors: Tensors, group: Group | None) -> list[Any]:
     """Pre-activations, what was gathered, and the sum beside a norm stay wide."""
-    if spec.eps is not None:
+    if spec.eps is not None and not spec.invariant:
         summed, values, scale = apply(spec._replace(out_dtype=dtype), tensors, group)
         return [summed, Quantized(values, scale)]
     count = 1 if ACTIVATIONS[spec.activation].gated else len(having("b", spec, tensors)) or 1
-    if count == 1 and _has_whole_rows(spec, tensors):
+    if count == 1 and not spec.invariant and _has_whole_rows(spec, tensors):
         values, scale, *others = apply(spec._replace(out_dtype=dtype), tensors, group)
         return [Quantized(values, scale), *others]
     results: list[Any] = [*apply(spec, tensors, group)]
-    for index in range(count):
+    for index in range(count) if spec.eps is None else [1]:
         results[index] = quantize(results[index], "1x128", dtype=dtype)
     return results
 

@@ -114,14 +114,6 @@ def weights_of(layer: Any) -> list[Any]:
     return [functools.reduce(getattr, key.split("."), layer) for key in keys_of(layer)]
 
 
-def check_not_invariant(name: str, layer: Any) -> None:
-    if layer._layout.group.invariant:
-        raise ValueError(
-            f"{name} belongs to a group with invariant=True, but FP8 scales depend on how the "
-            "ranks divide a tensor; use a group without it"
-        )
-
-
 def is_plain_shard(weight: object) -> bool:
     return (
         isinstance(weight, DTensor)
@@ -131,7 +123,6 @@ def is_plain_shard(weight: object) -> bool:
 
 
 def _check(name: str, layer: nn.Module, scaling: str) -> None:
-    check_not_invariant(name, layer)
     for weight in weights_of(layer):
         if isinstance(weight, Fp8Weight):
             if weight.scaling != scaling:

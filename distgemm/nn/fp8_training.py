@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from .. import functional
-from ..runtime.group import Group
+from ..runtime.group import Group, refuse_invariance
 from ..spec.dtypes import DTYPES, is_supported
 from ..spec.spec import check_choice, check_sizes
-from .fp8 import Model, check_not_invariant, linear_layers, result_dtype_for, weights_of
+from .fp8 import Model, linear_layers, result_dtype_for, weights_of
 from .fp8_linear import RECIPES, Layer, Tensors, fp8_linear
 from .fp8_weight import Fp8Weight
 
@@ -28,7 +28,6 @@ def train_in_fp8(model: Model, scaling: str = "tensor") -> Model:
     if not layers:
         raise ValueError(f"{type(model).__name__} has only experts, which cannot train in FP8")
     for name, layer in layers.items():
-        check_not_invariant(name, layer)
         for weight in weights_of(layer):
             if isinstance(weight, Fp8Weight):
                 raise ValueError(f"{name} has lost its wide weight to quantize_weights")
@@ -46,6 +45,7 @@ def gemms_of(modules: Sequence[Any]) -> Any:
             raise ValueError("layers that share an input must be given to train_in_fp8 together")
     if layout.fp8_scaling is None:
         return functional
+    refuse_invariance(layout.group, "FP8 scales depend on the other rows and on the shards")
     return Fp8Gemms(layout.group, layout.fp8_scaling, all(map(_keeps_casts, modules)))
 
 

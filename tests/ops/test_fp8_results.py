@@ -99,7 +99,6 @@ def test_it_compiles_and_feeds_the_next_gemm():
         (ValueError, "out_scaling must be '1x128', not 'row'", {"out_scaling": "row"}),
         (ValueError, "takes no out", {"out": torch.empty(8, 8, dtype=E4M3)}),
         (ValueError, "takes no amax", {"amax": torch.empty(())}),
-        (TypeError, "invariant=True gives no FP8 result", {"invariant": True}),
         (ValueError, "needs matrices", {"b": torch.ones(8)}),
         (ValueError, "bias requires grad", {"bias": torch.ones(8, requires_grad=True)}),
     ],

@@ -138,7 +138,7 @@ def hugging_face(group, numbers):
         "llama": heads | {"num_key_value_heads": 1},  # which every rank holds
         "phi3": heads | {"num_key_value_heads": 4, "intermediate_size": 512},
         "mixtral": heads | {"num_key_value_heads": 4, "num_local_experts": 2},
-        "deepseek_v3": deepseek | {"v_head_dim": 32, "head_dim": 16, "num_experts_per_tok": 8},
+        "deepseek_v3": deepseek | {"v_head_dim": 16, "head_dim": 16, "num_experts_per_tok": 8},
     }.items():
         plain, folder = uneven(small(family, **sizes | changes)), shared_folder(family)
         plain.save_pretrained(folder)

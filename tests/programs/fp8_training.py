@@ -257,10 +257,6 @@ def mistakes(group, numbers):
         dg.nn.train_in_fp8(dg.nn.quantize_weights(copy.deepcopy(mlp)))
     with pytest.raises(TypeError, match=r"gate_proj has dtype torch\.float64"):
         dg.nn.train_in_fp8(copy.deepcopy(mlp).double())
-    for convert in dg.nn.train_in_fp8, dg.nn.quantize_weights:
-        refusal = pytest.raises(ValueError, match="gate_proj belongs to a group with invariant")
-        with mock.patch.object(group, "invariant", new=True), refusal:
-            convert(mlp)
     with pytest.raises(TypeError, match=r"the input has dtype torch\.int32"):
         mlp(x.int() if culprit else x)
     with pytest.raises(ValueError, match=f"takes {HIDDEN} features"):

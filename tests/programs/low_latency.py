@@ -133,8 +133,9 @@ def the_norm_in_fp8(group, numbers):
     assert layouts == norm(x)[3]
     for pair in zip(traced, norm(x), strict=False):
         assert_exact(*pair)
-    with pytest.raises(TypeError, match="invariant=True gives no FP8 result"):
-        dg.all_reduce(x, group, rms_norm=weight, invariant=group.rank == 0, **fp8)
+    invariant = functools.partial(dg.all_reduce, x, group, rms_norm=weight, invariant=True)
+    if 8 % group.size == 0:
+        assert_quantized(invariant(**fp8)[0], invariant()[0], E5M2)
 
 
 def the_norm_has_gradients_and_compiles(group, numbers):
