@@ -12,6 +12,7 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
+from fp8_kernels import Linear, compile_ahead
 from torch import nn
 
 import distgemm as dg
@@ -51,6 +52,28 @@ class Transformer(nn.Module):
         return self.head(self.blocks(self.of_bytes(tokens) + self.of_positions(positions)))
 
 
+def captured(function):
+    """So small a model would otherwise wait for the host."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function()
+        function()
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        function()
+    return graph.replay
+
+
+def linears_of(hidden, ranks):
+    own = hidden // ranks
+    attention = [Linear(hidden, (own,) * 3, True), Linear(own, (hidden,), False)]
+    return [
+        *attention,
+        Linear(hidden, (3 * own,) * 2, True, True),
+        Linear(3 * own, (hidden,), False),
+    ]
+
+
 def losses(scaling, text, group, options):
     torch.manual_seed(options.seed)
     model = Transformer(options.hidden, group).to(group.device)
@@ -61,17 +84,25 @@ def losses(scaling, text, group, options):
         optimizer, 3e-3, options.steps, pct_start=0.1, cycle_momentum=False
     )
     positions = group.shard(torch.arange(LENGTH, device=group.device))[:, None]
-    history = []
-    for starts in torch.randint(len(text) - LENGTH, (options.steps, options.batch)).to(text.device):
-        with torch.autocast(group.device.type, torch.bfloat16):
+    batches = torch.randint(len(text) - LENGTH, (options.steps, options.batch)).to(text.device)
+    starts, loss, history = batches[0].clone(), torch.zeros((), device=text.device), []
+
+    def find_gradients():
+        optimizer.zero_grad()
+        with torch.autocast(group.device.type, torch.bfloat16, cache_enabled=False):
             logits = model(text[starts + positions], positions)
         targets = text[starts + positions + 1].flatten()
         total = F.cross_entropy(logits.float().flatten(0, 1), targets, reduction="sum")
-        (loss := total / (LENGTH * options.batch)).backward()
+        (mean := total / (LENGTH * options.batch)).backward()
+        loss.copy_(mean.detach())
+
+    step = find_gradients if options.eager or text.is_cpu else captured(find_gradients)
+    for batch in batches:
+        starts.copy_(batch)
+        step()
         optimizer.step()
-        optimizer.zero_grad()
         schedule.step()
-        history.append(loss.detach())
+        history.append(loss.clone())
     return dg.all_reduce(torch.stack(history), group).tolist()
 
 
@@ -90,10 +121,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, required=True, help="a CSV file for each step's losses")
     parser.add_argument("--plot", help="an image file for the curves")
+    parser.add_argument("--eager", action="store_true", help="do not capture a step in a graph")
     for name, default in {"steps": 500, "hidden": 256, "batch": 32, "seed": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     with dg.init() as group:
+        linears = linears_of(options.hidden, group.size)
+        compile_ahead(group, linears, LENGTH * options.batch, "float32")
         manual = "".join(topics[name] for name in sorted(topics)).encode()
         text, curves, finals = torch.tensor(list(manual), device=group.device), {}, {}
         for name in ("bf16", "tensor", "block"):

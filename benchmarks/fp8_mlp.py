@@ -11,6 +11,7 @@ import statistics
 
 import torch
 import torch.nn.functional as F
+from fp8_kernels import Linear, compile_ahead
 from torch import nn
 
 import distgemm as dg
@@ -37,8 +38,11 @@ def contenders(plain, group, with_torchao):
     for scaling in ("tensor", "block"):
         models[f"distgemm, {scaling}"] = dg.nn.train_in_fp8(ours(), scaling)
     if with_torchao:
-        from torchao.float8 import convert_to_float8_training
-
+        try:
+            from torchao.float8 import convert_to_float8_training
+        except ImportError as error:
+            print(f"torchao is not timed: {error}")
+            return models
         models["torchao, compiled"] = torch.compile(
             convert_to_float8_training(copy.deepcopy(plain))
         )
@@ -83,9 +87,12 @@ def main():
     parser.add_argument("--kernels", action="store_true", help="list each pass's kernels")
     options = parser.parse_args()
     with dg.init() as group:
+        hidden, width = options.hidden, options.intermediate
+        linears = [Linear(hidden, (width, width), True, True), Linear(width, (hidden,), False)]
+        compile_ahead(group, linears, options.tokens, "bfloat16")
         with torch.device(group.device):
-            plain = PlainMLP(options.hidden, options.intermediate).bfloat16()
-            x, grad = (torch.randn(options.tokens, options.hidden).bfloat16() for _ in range(2))
+            plain = PlainMLP(hidden, width).bfloat16()
+            x, grad = (torch.randn(options.tokens, hidden).bfloat16() for _ in range(2))
         x.requires_grad_()
         models = contenders(plain, group, options.torchao)
         # In turns, so that all meet the same clocks.
