@@ -10,8 +10,9 @@ from .. import functional
 from ..runtime.group import Group, refuse_invariance
 from ..spec.dtypes import DTYPES, is_supported
 from ..spec.spec import check_choice, check_sizes
-from .fp8 import Fp8Weight, Model, linear_layers, result_dtype_for, weights_of
+from .fp8 import Model, linear_layers, result_dtype_for, weights_of
 from .fp8_linear import RECIPES, Layer, Tensors, fp8_linear
+from .fp8_weight import Fp8Weight
 
 
 def train_in_fp8(model: Model, scaling: str = "tensor") -> Model:
