@@ -136,6 +136,16 @@ struct GemmArguments {
     int prefetched_steps;  // of b: in a gather while its first tile waits, else during the launch
 };
 
+// Each operand is given the way round in which its rows are contiguous.
+struct AmpereArguments {
+    Matrix a, b[kMaxPanels], d[kMaxPanels];
+    Epilogue epilogue;
+    Tables tables;
+    int depth, k_blocks;
+    int is_plain;  // the epilogue does nothing
+    int tiles, tile_rows, tile_columns, panel_ends[kMaxPanels], band;  // as in GemmArguments
+};
+
 struct BeginArguments {
     Control* control;
     Matrix shard, staged;          // of 16-byte elements

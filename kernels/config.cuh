@@ -1,8 +1,7 @@
 // One GEMM configuration, from the macros that distgemm/gemms/hopper/config.py defines.
 #pragma once
-#include "arguments.cuh"
+#include "tile_order.cuh"
 
-enum Role { kLocal, kGather, kScatter };
 enum Form { kDense, kScaled, kBlockScaled, kSparse };  // the scaled ones are FP8
 enum Grouping { kUngrouped, kGroupsOfRows, kGroupsOfDepth };
 

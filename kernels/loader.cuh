@@ -4,32 +4,12 @@
 #include "tiles.cuh"
 #include "trace.cuh"
 
-// Walks through a tile's waits, which are sorted by position.
-struct ChunkGate {
-    const Tables& tables;
-    PendingWaits& pending;
-    int due;
-
-    DG_INLINE void start(const ListedTile& tile) {
-        pending.next = tile.first, pending.end = tile.first + tile.count, due = 0;
-    }
-
-    DG_INLINE void reach(int position) {
-        if (position < due) return;
-        for (; pending.next < pending.end; ++pending.next) {
-            const Wait wait = tables.waits[pending.next];
-            due = wait.position;
-            if (position < due) return;
-            if (wait.flag < 64 && pending.passed >> wait.flag & 1) continue;
-            const u64 start = trace_clock();
-            wait_for_flag(tables.control, wait);
-            trace_wait(true, 1u << lane(), kAwaitingChunk, start, wait.flag, wait.sender);
-            fence_async_global();
-            if (wait.flag < 64) pending.passed |= 1ull << wait.flag;
-        }
-        due = 0x7fffffff;
-    }
-};
+DG_INLINE void await_chunk(const Tables& tables, const Wait& wait) {
+    const u64 start = trace_clock();
+    wait_for_flag(tables.control, wait);
+    trace_wait(true, 1u << lane(), kAwaitingChunk, start, wait.flag, wait.sender);
+    fence_async_global();
+}
 
 // Into L2.
 DG_INLINE void prefetch_b(const TileWalk& walk, Seat seat) {
@@ -91,7 +71,9 @@ DG_INLINE void run_loader(const GemmArguments& arguments, Shared& shared) {
 #pragma unroll 1
         for (int position = seat.split; position < positions; position += kSplits) {
             const int block = walk.block_at(position);
-            if constexpr (kRole == kGather) gate.reach(kLeaves > 1 ? block : position);
+            if constexpr (kRole == kGather)
+                gate.reach(kLeaves > 1 ? block : position,
+                           [&](const Wait& wait) { await_chunk(arguments.tables, wait); });
             shared.stage_emptied[cursor.stage].wait(cursor.parity ^ 1);
             if constexpr (kGrouping != kUngrouped) shared.steps[cursor.stage] = positions;
             if (position + kSplits >= positions)

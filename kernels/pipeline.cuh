@@ -41,12 +41,6 @@ struct alignas(8) Scales {
     float columns[kHasScales ? kTileN / kColumnsPerScale : 1];
 };
 
-// A gather's loader seldom needs these, and has no registers to spare.
-struct PendingWaits {
-    u64 passed;  // the first 64 flags are polled only until they have been seen up
-    int next, end;
-};
-
 struct Shared {
     Stage stages[kStages];
     u8 boxes[4 * kConsumers][kSlots][kBoxBytes];

@@ -9,26 +9,11 @@ DG_INLINE int k_steps(const GemmArguments& arguments) {
     return (arguments.k_blocks + kSplits - 1) / kSplits;
 }
 
-// A local GEMM sweeps narrow bands back and forth, so that the tiles in flight form a near-square
-// and share their operands in L2.
 DG_INLINE Tile banded_tile(const GemmArguments& arguments, u32 rows, u32 index, Seat seat) {
-    const u32 columns = arguments.tile_columns;
-    const u32 batch = index / (rows * columns), place = index % (rows * columns);
-    const u32 band = place / (arguments.band * columns), step = place % (arguments.band * columns);
-    const u32 height = min(arguments.band, rows - band * arguments.band);
-    const int row = band * arguments.band + step % height;
-    const int column = band % 2 ? columns - 1 - step / height : step / height;
-
-    Tile tile{};
-    int panel_start = 0;
-#pragma unroll
-    for (int panel = 0; panel < kMaxPanels - 1; ++panel)
-        if (column >= arguments.panel_ends[panel])
-            tile.panel = panel + 1, panel_start = arguments.panel_ends[panel];
-    tile.row = (row * kClusterM + seat.m) * kTileM;
-    tile.column = ((column - panel_start) * kClusterN + seat.n) * kOutputColumns;
-    tile.batch = batch;
-    return tile;
+    return tile_in_bands<Tile>(arguments, rows, index, [&](Tile& tile, int row, int column) {
+        tile.row = (row * kClusterM + seat.m) * kTileM;
+        tile.column = (column * kClusterN + seat.n) * kOutputColumns;
+    });
 }
 
 // A distributed GEMM follows the host's list, which has the tiles in its program's order.

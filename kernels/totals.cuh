@@ -70,10 +70,10 @@ DG_INLINE void store_row(const float (&values)[count], const Matrix& matrix, int
     });
 }
 
-// Applies the epilogue to neighbouring totals, with the GEMM's own roundings, and stores them.
+// The epilogue up to its activation, with the GEMM's own roundings.
 template <int count>
-DG_INLINE void write_totals(float (&totals)[count], const Epilogue& epilogue, const Matrix& result,
-                            int row, int column, int valid, u32& largest) {
+DG_INLINE void scale_and_add(float (&totals)[count], const Epilogue& epilogue, const Matrix& bias,
+                             int row, int column, int valid) {
     auto add = [&](const Matrix& term, float scale) {
         if (!term.data) return;
         float terms[count];
@@ -86,8 +86,15 @@ DG_INLINE void write_totals(float (&totals)[count], const Epilogue& epilogue, co
         if (epilogue.rounds_total) total = widen<kBf16>(pack<kBf16>(total, 0));
         total = __fmul_rn(total, epilogue.alpha);
     }
-    add(epilogue.bias[0], 1);
+    add(bias, 1);
     add(epilogue.c, epilogue.beta);
+}
+
+// Applies the epilogue to neighbouring totals, and stores them.
+template <int count>
+DG_INLINE void write_totals(float (&totals)[count], const Epilogue& epilogue, const Matrix& result,
+                            int row, int column, int valid, u32& largest) {
+    scale_and_add(totals, epilogue, epilogue.bias[0], row, column, valid);
     if (epilogue.activation != kIdentity) {
 #pragma unroll
         for (float& total : totals) total = activate(epilogue.activation, total);

@@ -128,7 +128,7 @@ def _agree(
     }
     with runtime.turn():
         sizes, said = experts.agree("MixtureOfExperts", x, indices, group, sizes, needs, **shared)
-    backend = runtime.backend_for(name_of(own.down.dtype))
+    backend = runtime.backend_for(name_of(own.down.dtype), "rows")
     if group.size == 1:
         name, why = runtime.transport.name, "no token travels"
         runtime.last_plan = Plan("direct", backend, name, Chunking(), None, math.nan, why)

@@ -129,6 +129,18 @@ class GemmArguments(ctypes.Structure):
     )
 
 
+class AmpereArguments(ctypes.Structure):
+    _fields_ = [
+        ("a", Matrix),
+        *_all(Matrix * MAX_PANELS, "b d"),
+        ("epilogue", Epilogue),
+        ("tables", Tables),
+        *_all(c_int, "depth k_blocks is_plain tiles tile_rows tile_columns"),
+        ("panel_ends", c_int * MAX_PANELS),
+        ("band", c_int),
+    ]
+
+
 class BeginArguments(ctypes.Structure):
     _fields_ = [
         ("control", _Pointer),

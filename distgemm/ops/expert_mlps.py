@@ -86,7 +86,7 @@ class Mlps:
         options["sizes"] = (max(1, share),)
         spec, tensors = describe("grouped_gemm", a, b, keywords, options, offs)
         runtime = self._group.runtime
-        backend = runtime.backend_for(name_of(a.dtype))
+        backend = runtime.backend_for(name_of(a.dtype), "rows")
         return run_locally(_WithoutPadding, spec, tensors, backend, runtime.transport.sms)
 
     def _one_hot(self, dtype: torch.dtype) -> torch.Tensor:

@@ -135,7 +135,7 @@ class _Pass:
         self.sent = DTYPES[default_sent_type(dtype, dtype) if group.size > 1 else dtype]
         agree(name, *inputs[:2], group, sizes, num_experts=self._experts, slabs=count)
 
-        self._backend = backend = runtime.backend_for(name_of(inputs.x.dtype))
+        self._backend = backend = runtime.backend_for(name_of(inputs.x.dtype), "rows")
         self._count = count or slabs_for(sum(sizes) * self._top_k, self._experts)
         self._count = max(1, min(self._count, max(sizes))) if group.size > 1 else 1
         why = "slabs of tokens, " + ("as asked for" if count else "by the rows of each expert")

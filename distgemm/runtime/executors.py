@@ -5,12 +5,11 @@ They import their own modules only to bind, so that planning needs neither torch
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..gemms.families import Config, persistent
 from ..gemms.hopper import choice
-from ..gemms.hopper.config import KernelConfig
-from ..gemms.hopper.tilings import config_for
 from ..schedules import SCHEDULES, build_programs, inbox, nccl
 from ..schedules.cost import Engine, predict_fused, predict_stepwise
 from ..schedules.program import Chunking, Product, Program
@@ -107,7 +106,7 @@ class Fused(Executor):
     name = "fused"
 
     @staticmethod
-    def configs(task: Task, setting: Setting, program: Program) -> list[KernelConfig]:
+    def configs(task: Task, setting: Setting, program: Program) -> Sequence[Config]:
         """Those worth trying. With none, the program cannot be fused."""
         gathers = task.problem.collective == "gather"
         if not (task.extents and task.fusable and setting.kernels_reach_peers):
@@ -121,11 +120,15 @@ class Fused(Executor):
     def options(self, task: Task, setting: Setting, schedule: str, named: bool) -> Iterator[Option]:
         programs, machine, best = _programs(task, schedule), setting.machine(task), math.inf
         for config in self.configs(task, setting, next(iter(programs.values()))):
-            if choice.estimate(config, task.shape(task.problem.whole), setting.sms) > best:
+            family = persistent(setting.backend)
+            if family.seconds(config, task.shape(task.problem.whole), setting.sms) > best:
                 break  # it and those after it lose even if they never wait
-            engine = _engine(task, config, setting.sms)
+            engine = _engine(task, config, setting)
             for chunking, program in programs.items():
                 seconds = predict_fused(program, machine, engine)
+                if program.pushed and not family.has_spare_warps:  # it pushes before it multiplies
+                    pushed = sum(chunk.box.area for chunk in program.copies) * task.element_size
+                    seconds += pushed / setting.link.store_bandwidth
                 best = min(best, seconds)
                 yield Option(seconds, schedule, chunking, config.tiling, self.name)
 
@@ -141,8 +144,10 @@ class Fused(Executor):
             return options
 
         def refitted(option: Option) -> Option:
-            config = config_for(option.kernel, task.fused_variant)
-            times = [choice.estimate(config, shape, setting.sms) for shape in (exact, rounded)]
+            assert option.kernel is not None
+            family = persistent(setting.backend)
+            config = family.config(option.kernel, task.fused_variant)
+            times = [family.seconds(config, shape, setting.sms) for shape in (exact, rounded)]
             return option._replace(seconds=option.seconds * times[0] / times[1])
 
         return [*map(refitted, options)]
@@ -151,24 +156,29 @@ class Fused(Executor):
         from . import fused
 
         assert binding.plan.kernel is not None
-        fused.bind(binding.frame, round := binding.open(), binding.plan.kernel, matrices)
+        round, family = binding.open(), persistent(binding.plan.backend)
+        fused.bind(binding.frame, round, binding.plan.kernel, matrices, family)
         return round
 
 
-def _engine(task: Task, config: KernelConfig, sms: int) -> Engine:
-    shape, (height, width) = task.shape(task.problem.whole), choice.cluster_tile(config)
+def _engine(task: Task, config: Config, setting: Setting) -> Engine:
+    family, sms = persistent(setting.backend), setting.sms
+    grid = config.grid(choice.cluster_count(config.tiling, sms))
+    height, width = grid.height, grid.width
     if task.gathers_b:
         height, width = width, height
-    timing = choice.timing(config, shape, sms)
+    timing = family.timing(config, task.shape(task.problem.whole), sms)
+    # Without spare warps, next to nothing is added before the GEMM has ended.
+    keeps_up = family.has_spare_warps or task.problem.collective == "gather"
     return Engine(
         height,
         width,
         sum(-(-extent // width) for extent in task.extents),
-        choice.cluster_count(config.tiling, sms),
+        grid.clusters,
         timing.tile,
         timing.last_epilogue,
         timing.slowdown,
-        _ADDED_BYTES_PER_SM * sms,
+        _ADDED_BYTES_PER_SM * sms if keeps_up else 1,
     )
 
 

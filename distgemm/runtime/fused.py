@@ -10,10 +10,10 @@ from ..comm.mapped import MappedRound
 from ..comm.transport import DATA_OFFSET, Round
 from ..cuda import arguments, round_kernels
 from ..cuda.launch import Launch, TensorMap, takes_a_copy
+from ..gemms.families import HOPPER, Config, Persistent
 from ..gemms.hopper.choice import cluster_count
 from ..gemms.hopper.config import KernelConfig, Tiling
-from ..gemms.hopper.launch import addressable, describe_gemm, size_grid, variant_of
-from ..gemms.hopper.tilings import config_for
+from ..gemms.hopper.launch import addressable, variant_of
 from ..schedules.program import Chunk
 from ..schedules.tables import Integers, Tables, lay_gather, lay_reduction
 from ..schedules.tiles import TILE_K
@@ -32,11 +32,13 @@ _MOST_PASSES = 4
 _DESTINATION, _SUM = np.dtype(arguments.Destination), np.dtype(arguments.Sum)
 
 
-def bind(frame: Frame, round: Round, tiling: Tiling, matrices: Matrices) -> None:
+def bind(
+    frame: Frame, round: Round, tiling: Tiling, matrices: Matrices, family: Persistent[Any] = HOPPER
+) -> None:
     assert isinstance(round, MappedRound)
     gathers = round.program.problem.collective == "gather"
     # Everything that needs an SM or the host comes before the kernel that spins.
-    gemm = (_gather if gathers else _reduction)(frame, round, tiling, matrices)
+    gemm = (_gather if gathers else _reduction)(frame, round, tiling, matrices, family)
     round.begin(frame, matrices.sent())
     if gemm is None or not round.program.pushed:
         round.send_copies(frame)
@@ -48,7 +50,9 @@ def bind(frame: Frame, round: Round, tiling: Tiling, matrices: Matrices) -> None
     matrices.normalise(frame)
 
 
-def _gather(frame: Frame, round: MappedRound, tiling: Tiling, matrices: Matrices) -> Launch | None:
+def _gather(
+    frame: Frame, round: MappedRound, tiling: Tiling, matrices: Matrices, family: Persistent[Any]
+) -> Launch | None:
     """Copy engines or spare warps move the shards, and the kernel waits for each as it needs it."""
     program, sms, gathers_b = round.program, round.transport.sms, matrices.gathers_b
     if not matrices.outputs:
@@ -57,15 +61,15 @@ def _gather(frame: Frame, round: MappedRound, tiling: Tiling, matrices: Matrices
     loaded = addressable(frame, matrices.with_gathered(round.layers(program.staged.buffer)[0]))
     a, bs, outputs, epilogue, *_ = loaded
     variant = variant_of("gather", a, bs, outputs[0].dtype, epilogue, len(outputs))
-    config, shard = config_for(tiling, variant), matrices.sent()
+    config, shard = family.config(tiling, variant), matrices.sent()
     panels = [b.shape[1] for b in (bs[:1] if variant.gated else bs)]
     lead = shard.lead_bytes // 2 if isinstance(shard, ScaledRows) else 0
     grid = config.grid(cluster_count(tiling, sms))
     tables = lay_gather(
         program, grid, [len(a)] if gathers_b else panels, gathers_b=gathers_b, lead=lead
     )
-    gemm = describe_gemm(config, loaded)
-    if not gathers_b:
+    gemm = family.describe(config, loaded)
+    if isinstance(config, KernelConfig) and not gathers_b:
         columns = min(sms * tiling.tile_n, sum(b.shape[1] for b in bs))
         steps = _PREFETCHED_BYTES // (columns * tiling.splits * TILE_K * 2)
         gemm.argument.prefetched_steps = steps
@@ -76,7 +80,7 @@ def _gather(frame: Frame, round: MappedRound, tiling: Tiling, matrices: Matrices
         gemm.argument.tables.claimed_pushes = tables.words
         gemm.argument.tables.pushed_pieces = _queue(pushes)
         tables = tables._replace(words=tables.words + 1 + len(pushes))
-    return _install(round, gemm, config, tables, {"pushes": b"".join(map(bytes, pushes))})
+    return _install(round, family, gemm, config, tables, {"pushes": b"".join(map(bytes, pushes))})
 
 
 def describe_pushes(round: MappedRound, ctas: int, first_counter: int) -> list[arguments.Push]:
@@ -115,19 +119,24 @@ def _queue(pushes: Sequence[arguments.Push]) -> int:
     return total
 
 
-def _reduction(frame: Frame, round: MappedRound, tiling: Tiling, matrices: Matrices) -> Launch:
+def _reduction(
+    frame: Frame, round: MappedRound, tiling: Tiling, matrices: Matrices, family: Persistent[Any]
+) -> Launch:
     """The kernel stores its tiles into their owners' memory, and adds what arrives meanwhile."""
     loaded, size = addressable(frame, matrices), round.dtype.itemsize
     partial = matrices.epilogue.of_partials()
-    config = config_for(tiling, variant_of("scatter", loaded.a, loaded.bs, round.dtype, partial, 1))
+    config = family.config(
+        tiling, variant_of("scatter", loaded.a, loaded.bs, round.dtype, partial, 1)
+    )
     grid = config.grid(cluster_count(tiling, round.transport.sms))
     tables = lay_reduction(round.program, grid, size)
     assert tables.destinations is not None
     assert tables.sums is not None
 
     # Their tensor maps cover the template's rows, so they serve every size.
-    if (key := (round.dtype, config.box_row_bytes)) not in round.prepared:
-        round.prepared[key] = _describe_destinations(round, tables.written, config.box_row_bytes)
+    box_bytes = config.box_row_bytes if isinstance(config, KernelConfig) else 0
+    if (key := (round.dtype, box_bytes)) not in round.prepared:
+        round.prepared[key] = _describe_destinations(round, tables.written, box_bytes)
     destinations = np.frombuffer(content := bytearray(round.prepared[key]), _DESTINATION)
     for name in ("row", "parts", "counter"):
         destinations[name] = tables.destinations[name]
@@ -143,15 +152,17 @@ def _reduction(frame: Frame, round: MappedRound, tiling: Tiling, matrices: Matri
         sums["copies"] = (sums["sources"] == 1) & (sums["destinations"] == 0)
     sums["first_source"] = tables.sums["offset"] * size + round.transport.window.base + DATA_OFFSET
 
-    gemm = describe_gemm(config, loaded)
+    gemm = family.describe(config, loaded)
     gemm.argument.tables.sum_count = len(sums)
     round.last_kernel.place_epilogue(matrices.epilogue)
     round.last_blocks = round_kernels.blocks_for(int(tables.sums["pieces"].max(initial=0)))
-    return _install(round, gemm, config, tables, {"destinations": content, "sums": sums.tobytes()})
+    return _install(
+        round, family, gemm, config, tables, {"destinations": content, "sums": sums.tobytes()}
+    )
 
 
 def _describe_destinations(round: MappedRound, chunks: Sequence[Chunk], box_bytes: int) -> bytes:
-    """Each one's `data` is where its rank's buffers start."""
+    """Each one's `data` is where its rank's buffers start. Without boxes there are no maps."""
     transport, size = round.transport, round.dtype.itemsize
     entries = []
     for chunk in chunks:
@@ -162,7 +173,7 @@ def _describe_destinations(round: MappedRound, chunks: Sequence[Chunk], box_byte
             address - chunk.offset * size, pitch * size, size, 0, box.rows, pitch
         )
         entry.matrix.type = arguments.TYPES.index(name_of(round.dtype))
-        if chunk.terms == 1 and box.left * size % 16 == 0:  # a product's, not a sum's
+        if box_bytes and chunk.terms == 1 and box.left * size % 16 == 0:  # a product's, not a sum's
             entry.has_map = True
             TensorMap(entry.map, entry.matrix, 1, 16, box_bytes).point_at(address)
         entries.append(bytes(entry))
@@ -170,7 +181,12 @@ def _describe_destinations(round: MappedRound, chunks: Sequence[Chunk], box_byte
 
 
 def _install(
-    round: MappedRound, gemm: Launch, config: KernelConfig, tables: Tables, parts: dict[str, Any]
+    round: MappedRound,
+    family: Persistent[Any],
+    gemm: Launch,
+    config: Config,
+    tables: Tables,
+    parts: dict[str, Any],
 ) -> Launch:
     """The structures of `parts` come first, because they need more alignment."""
     arrays: dict[str, Integers] = {
@@ -184,4 +200,4 @@ def _install(
         address += len(content)
     gemm.argument.tiles = len(tables.tiles) // (config.tiling.cluster_m * config.tiling.cluster_n)
     round.last_kernel.argument.tables, round.words = fields, tables.words
-    return size_grid(gemm, config, round.transport.gpu, round.transport.sms)
+    return family.size_grid(gemm, config, round.transport.gpu, round.transport.sms)

@@ -163,9 +163,9 @@ def init(
 
     A rank takes the GPU of its index on the host unless `device` says otherwise, and makes it
     torch's current one. Every wait for another rank ends after `timeout` seconds. `backend` insists
-    on "hopper", "portable" or "cpu". GPUs use peer memory within a host if it works there, and NCCL
-    otherwise; `transport` insists on "peer" or "nccl". `invariant` is the default of the group's
-    operations.
+    on "hopper", "ampere", "portable" or "cpu". GPUs use peer memory within a host if it works
+    there, and NCCL otherwise; `transport` insists on "peer" or "nccl". `invariant` is the default
+    of the group's operations.
     """
     check_flag("invariant", invariant)
     if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
@@ -223,10 +223,13 @@ def _connect(
             host.close()
             raise
         return Runtime(host, CPU_LINK, "cpu", named=True)
+    from . import verdicts
     from .connect import connect_gpus
 
     transport, link, network, remark = connect_gpus(agreement, topology, device)
     best = "hopper" if topology.all_hopper else "portable"
     runtime = Runtime(transport, link, backend or best, named=backend is not None, remark=remark)
     runtime.network = network
+    if backend is None and not topology.all_hopper:
+        runtime.ampere_rows = verdicts.recall(transport, topology.gpus)
     return runtime

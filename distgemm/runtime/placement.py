@@ -3,6 +3,7 @@
 import torch
 
 from ..errors import DistGemmError
+from ..gemms.families import can_run
 from ..launch import World
 from ..launch.gpus import visible_gpus
 
@@ -77,8 +78,8 @@ def choose_device(
         if chosen.index is not None
         else torch.cuda.current_device() or (local_rank or 0) % count
     )
-    if backend == "hopper" and torch.cuda.get_device_capability(index) != (9, 0):
-        raise ValueError(f"backend 'hopper' cannot run on {torch.cuda.get_device_name(index)}")
+    if backend and not can_run(backend, torch.cuda.get_device_capability(index)):
+        raise ValueError(f"backend {backend!r} cannot run on {torch.cuda.get_device_name(index)}")
     torch.cuda.set_device(index)
     _placed_before = True
     return torch.device("cuda", index)

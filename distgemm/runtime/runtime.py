@@ -4,7 +4,8 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -14,7 +15,8 @@ from ..comm.transport import Round, Transport
 from ..cuda import sm_limit
 from ..cuda.arguments import MAX_PANELS
 from ..errors import DistGemmError
-from ..gemms.families import FAMILIES, backend_for, best_backend
+from ..gemms.families import FAMILIES, local_family, refuse_unless_taken
+from ..gemms.hopper.config import Grouping, Variant
 from ..schedules import nccl
 from ..schedules.cost import Link
 from ..spec import signature
@@ -26,7 +28,7 @@ from ..spec.spec import Layout, Spec
 from . import planner
 from .call import Agreed, Call, Site
 from .executors import EXECUTORS, Binding
-from .task import Plan, Setting
+from .task import Plan, Setting, Task
 
 _CALLS_KEPT = 2048
 _BOUNDS_KEPT = 512  # for each group. Each holds its tables, and at most one graph of copies.
@@ -99,10 +101,11 @@ def _bind(call: Call, aliased: tuple[bool, ...]) -> Bound:
             gpu.capability,
             gpu.current,
         )
-    backend = call.site.backend or backend_for(call.dtype, best_backend(capability))
+    named = call.site.backend
+    family = FAMILIES[named] if named else local_family(call.dtype, capability)
     frame = call.frame.fork()
     with current():
-        execute = functools.partial(FAMILIES[backend].bind, gpu, sms, frame)
+        execute = functools.partial(family.bind, gpu, sms, frame)
         bound = Bound(frame, call.bind(frame, None, aliased, execute))
     bound.current = current
     return bound
@@ -120,6 +123,8 @@ class Runtime:
         self.transport, self.agreement, self.link = transport, transport.agreement, link
         self.backend, self._named, self.remark = backend, named, remark
         self.network: Link | None = None  # between hosts, if `link` is only within one
+        # For each collective, the rows from which `distgemm doctor` has seen the Ampere kernel win.
+        self.ampere_rows: Mapping[str, int] = {}
         self.last_plan: Plan | None = None
         self.last_sizes: Sequence[int] = ()  # of the shards that the latest call gathered
         self._cache = collections.OrderedDict[Hashable, Bound]()  # least recently used first
@@ -213,10 +218,25 @@ class Runtime:
             messages = self.agreement.exchange(signature.encode(step, signature.Shared(), value))
         return tuple(signature.compare(messages)[1])
 
-    def backend_for(self, dtype: str) -> str:
-        if (backend := backend_for(dtype, self.backend)) != self.backend and self._named:
-            raise TypeError(f"a has dtype {dtype}, which the {self.backend} backend does not take")
-        return backend
+    def backend_for(self, dtype: str, grouping: Grouping | None = None) -> str:
+        return self._backend_for(Variant(dtype, grouping=grouping))[0]
+
+    def _backend_for(self, variant: Variant) -> tuple[str, str]:
+        """And why, if it is not the group's own."""
+        if self._named:
+            refuse_unless_taken(self.backend, variant)
+        if FAMILIES[self.backend].lacks(variant):
+            return "portable", f"{variant.dtype} needs the portable backend"
+        return self.backend, ""
+
+    def _backend_of(self, task: Task) -> tuple[str, str]:
+        if not task.extents:
+            return self.backend, ""
+        fewest = self.ampere_rows.get(task.problem.collective, math.inf)
+        rows = task.shape(task.problem.whole).rows
+        if rows >= fewest and not FAMILIES["ampere"].lacks(task.variant):
+            return "ampere", f"distgemm doctor timed this backend faster from {fewest} rows on"
+        return self._backend_for(task.variant)
 
     def _hold(self, sizes: list[int], operation: str) -> list[torch.Tensor]:
         """Finds out together whether every rank has the memory for its results.
@@ -233,10 +253,8 @@ class Runtime:
         return blocks
 
     def _plan(self, agreed: Agreed, schedule: str) -> Plan:
-        task, remarks = agreed.task, [self.remark]
-        backend = self.backend_for(task.variant.dtype) if task.extents else self.backend
-        if backend != self.backend:
-            remarks.append(f"{task.variant.dtype} needs the {backend} backend")
+        backend, reason = self._backend_of(task := agreed.task)
+        remarks = [self.remark, reason]
         has_inbox = self.transport.inbox_bytes > 0
         setting = Setting(backend, self.transport.name, self.link, agreed.sms, has_inbox)
         setting = setting._replace(network=self.network, hosts=self.transport.hosts)

@@ -3,11 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from ...cuda.arguments import MAX_PANELS
 from ...cuda.driver import Device
 from ...cuda.launch import Launch
 from ...schedules.tables import band_of
+from ...schedules.tiles import Grid
 from ...spec.frame import Frame
 from ...spec.matrices import Matrices
 from . import tuning
@@ -40,18 +42,23 @@ def prepare(device: Device, sms: int, matrices: Matrices, config: KernelConfig) 
     launch, shape = describe_gemm(config, matrices), shape_of(matrices)
     if config.tiling.swapped:
         shape = shape._replace(rows=shape.columns[0], columns=(shape.rows,))
-    fields, grid = launch.argument, config.grid(cluster_count(config.tiling, sms))
+    fields = launch.argument
+    order_tiles(fields, shape, config.grid(cluster_count(config.tiling, sms)))
+    if config.variant.grouping == "rows":  # at most; this only sizes the grid
+        fields.tiles += (shape.batches + 1) * fields.tile_columns
+    return size_grid(launch, config, device, sms)
+
+
+def order_tiles(fields: Any, shape: Shape, grid: Grid) -> None:
+    """Fills in the fields of a kernel's argument that kernels/tile_order.cuh reads."""
     ends = list(itertools.accumulate(-(-columns // grid.width) for columns in shape.columns))
     fields.panel_ends[:] = ends + ends[-1:] * (MAX_PANELS - len(ends))
     fields.tile_rows, fields.tile_columns = -(-shape.rows // grid.height), ends[-1]
     fields.tiles = shape.batches * fields.tile_rows * fields.tile_columns
-    if config.variant.grouping == "rows":  # at most; this only sizes the grid
-        fields.tiles += (shape.batches + 1) * fields.tile_columns
     fields.band = int(band_of(fields.tile_rows, grid))
-    return size_grid(launch, config, device, sms)
 
 
-def _in_launches(matrices: Matrices) -> Iterator[Matrices]:
+def in_launches(matrices: Matrices) -> Iterator[Matrices]:
     if len(matrices.bs) <= MAX_PANELS:
         yield matrices
         return
@@ -61,7 +68,7 @@ def _in_launches(matrices: Matrices) -> Iterator[Matrices]:
 
 def bind(device: Device, sms: int, frame: Frame, matrices: Matrices) -> None:
     crowded = sms < device.sms and sms < device.sms_in_context()
-    for part in _in_launches(matrices):
+    for part in in_launches(matrices):
         loadable = addressable(frame, part)
         config = tuning.choose(case_of(device.name, sms, loadable), crowded=crowded)
         frame.add(prepare(device, sms, loadable, config))

@@ -125,12 +125,16 @@ def _locked(path: Path) -> Iterator[None]:
         yield
 
 
-def add(path: Path, winners: Mapping[Case, Tiling]) -> None:
-    """Keeps the file's other entries, also those that another process is adding."""
+def add(path: Path, winners: Mapping[Case, Tiling | None]) -> None:
+    """Keeps the file's other entries, also those that another process is adding.
+
+    None removes a case's entry, because cuBLAS has won it.
+    """
     target = path.resolve()  # a link stays a link
     try:
         with _locked(target):
-            entries = [_entry(*pair) for pair in {**read(path), **winners}.items()]
+            merged = {**read(path), **winners}
+            entries = [_entry(case, tiling) for case, tiling in merged.items() if tiling]
             files.replace(target, files.json_bytes({"version": VERSION, "entries": entries}))
     except OSError as error:
         raise ValueError(f"cannot write the tuning file {path}: {error.strerror}") from None
@@ -140,9 +144,13 @@ def add(path: Path, winners: Mapping[Case, Tiling]) -> None:
 _read_once = functools.cache(read)
 
 
+def stored(case: Case) -> Tiling | None:
+    return _read_once(tuning_path()).get(case)
+
+
 def choose(case: Case, *, crowded: bool = False) -> KernelConfig:
     """A stored tiling that is unknown or cannot run gives way to the analytic choice."""
-    if tuned := _read_once(tuning_path()).get(case):
+    if tuned := stored(case):
         for config in ranked(case.variant, case.shape, case.sms):
             if config.tiling == tuned:
                 return config

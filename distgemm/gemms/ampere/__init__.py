@@ -1,0 +1,1 @@
+"""The Ampere GEMM: its configurations, the choice among them, and its launch."""
