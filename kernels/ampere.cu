@@ -8,10 +8,9 @@
 
 DG_INLINE Tile tile_at(const AmpereArguments& arguments, int index) {
     if constexpr (kRole != kLocal) return {arguments.tables.tiles[index], 0};
-    auto locate = [](Tile& tile, int row, int column) {
-        tile.row = row * kTileM, tile.column = column * kOutputColumns;
-    };
-    return tile_in_bands<Tile>(arguments, arguments.tile_rows, index, locate);
+    return tile_in_bands<Tile>(
+        arguments, arguments.tile_rows, index, [](int row) { return row * kTileM; },
+        [](int column) { return column * kOutputColumns; });
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)

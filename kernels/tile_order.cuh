@@ -5,9 +5,9 @@
 enum Role { kLocal, kGather, kScatter };
 
 // A local GEMM sweeps narrow bands back and forth, so that the tiles in flight form a near-square
-// and share their operands in L2. `locate` sets the tile's row and column from their indices.
-template <class Tile, class Arguments, class Locate>
-DG_INLINE Tile tile_in_bands(const Arguments& arguments, u32 rows, u32 index, Locate locate) {
+// and share their operands in L2. `top` and `left` turn a tile's indices into its row and column.
+template <class Tile, class Arguments, class Top, class Left>
+DG_INLINE Tile tile_in_bands(const Arguments& arguments, u32 rows, u32 index, Top top, Left left) {
     const u32 columns = arguments.tile_columns;
     const u32 batch = index / (rows * columns), place = index % (rows * columns);
     const u32 band = place / (arguments.band * columns), step = place % (arguments.band * columns);
@@ -21,7 +21,8 @@ DG_INLINE Tile tile_in_bands(const Arguments& arguments, u32 rows, u32 index, Lo
     for (int panel = 0; panel < kMaxPanels - 1; ++panel)
         if (column >= arguments.panel_ends[panel])
             tile.panel = panel + 1, panel_start = arguments.panel_ends[panel];
-    locate(tile, row, column - panel_start);
+    tile.row = top(row);
+    tile.column = left(column - panel_start);
     tile.batch = batch;
     return tile;
 }

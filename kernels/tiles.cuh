@@ -10,10 +10,9 @@ DG_INLINE int k_steps(const GemmArguments& arguments) {
 }
 
 DG_INLINE Tile banded_tile(const GemmArguments& arguments, u32 rows, u32 index, Seat seat) {
-    return tile_in_bands<Tile>(arguments, rows, index, [&](Tile& tile, int row, int column) {
-        tile.row = (row * kClusterM + seat.m) * kTileM;
-        tile.column = (column * kClusterN + seat.n) * kOutputColumns;
-    });
+    return tile_in_bands<Tile>(
+        arguments, rows, index, [&](int row) { return (row * kClusterM + seat.m) * kTileM; },
+        [&](int column) { return (column * kClusterN + seat.n) * kOutputColumns; });
 }
 
 // A distributed GEMM follows the host's list, which has the tiles in its program's order.

@@ -16,7 +16,7 @@ from ..cuda import sm_limit
 from ..cuda.arguments import MAX_PANELS
 from ..errors import DistGemmError
 from ..gemms.families import FAMILIES, local_family, refuse_unless_taken
-from ..gemms.hopper.config import Grouping, Variant
+from ..gemms.hopper.config import Form, Grouping, Variant
 from ..schedules import nccl
 from ..schedules.cost import Link
 from ..spec import signature
@@ -121,9 +121,9 @@ class Runtime:
         self, transport: Transport, link: Link, backend: str, *, named: bool, remark: str = ""
     ) -> None:
         self.transport, self.agreement, self.link = transport, transport.agreement, link
-        self.backend, self._named, self.remark = backend, named, remark
+        self.backend, self.named, self.remark = backend, named, remark
         self.network: Link | None = None  # between hosts, if `link` is only within one
-        # For each collective, the rows from which `distgemm doctor` has seen the Ampere kernel win.
+        # By collective: the rows from which `distgemm doctor` has seen the Ampere kernel win.
         self.ampere_rows: Mapping[str, int] = {}
         self.last_plan: Plan | None = None
         self.last_sizes: Sequence[int] = ()  # of the shards that the latest call gathered
@@ -218,12 +218,14 @@ class Runtime:
             messages = self.agreement.exchange(signature.encode(step, signature.Shared(), value))
         return tuple(signature.compare(messages)[1])
 
-    def backend_for(self, dtype: str, grouping: Grouping | None = None) -> str:
-        return self._backend_for(Variant(dtype, grouping=grouping))[0]
+    def backend_for(
+        self, dtype: str, grouping: Grouping | None = None, form: Form = "dense"
+    ) -> str:
+        return self._backend_for(Variant(dtype, grouping=grouping, form=form))[0]
 
     def _backend_for(self, variant: Variant) -> tuple[str, str]:
         """And why, if it is not the group's own."""
-        if self._named:
+        if self.named:
             refuse_unless_taken(self.backend, variant)
         if FAMILIES[self.backend].lacks(variant):
             return "portable", f"{variant.dtype} needs the portable backend"

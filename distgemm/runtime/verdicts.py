@@ -17,12 +17,11 @@ def _path(transport: Transport, gpus: list[str]) -> Path:
     return cache_directory() / "backends" / f"{name}.json"
 
 
-def store(transport: Transport, gpus: list[str], fewest_rows: Mapping[str, int]) -> Path:
+def store(transport: Transport, gpus: list[str], fewest_rows: Mapping[str, int]) -> None:
     """`fewest_rows` has an entry for each collective that the kernel has won."""
     path = _path(transport, gpus)
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     files.replace(path, files.json_bytes({"version": 1, "ampere_from_rows": dict(fewest_rows)}))
-    return path
 
 
 def recall(transport: Transport, gpus: list[str]) -> dict[str, int]:

@@ -8,6 +8,7 @@ import pytest
 from distgemm.cuda import cast, gating, quantize, round_kernels, routes, sort
 from distgemm.cuda.arguments import TYPES
 from distgemm.cuda.jit import compile_recipe
+from distgemm.gemms.ampere import config as ampere
 from distgemm.gemms.hopper.config import Variant
 from distgemm.gemms.hopper.tilings import LOCAL_TILINGS, TILINGS, configs_for
 from distgemm.spec.activations import GATED
@@ -75,6 +76,25 @@ def test_other_variants_compile_cleanly():
     assert [complaints(configs_for(variant)[0].recipe()) for variant in SAMPLED] == [[]] * len(
         SAMPLED
     )
+
+
+@pytest.mark.parametrize(
+    ("capability", "variant"),
+    [
+        ((8, 0), Variant(role="gather")),
+        ((8, 6), Variant("float16", "float32", "scatter", a_k_major=False, b_k_major=False)),
+        ((8, 9), Variant(output="float32", a_k_major=False)),
+        ((12, 0), Variant(role="gather", activation="swiglu", b_k_major=False)),
+    ],
+    ids=str,
+)
+def test_the_ampere_kernel_compiles_cleanly(capability, variant):
+    limit = ampere.shared_limit(capability)
+    assert limit == 1024 * (163 if capability == (8, 0) else 99)
+    for tiling in ampere.TILINGS:
+        config = ampere.AmpereConfig(tiling, variant)
+        assert config.shared_bytes(limit) <= limit
+        assert not complaints(config.recipe(capability, limit)), tiling
 
 
 def test_every_tiling_is_compiled():

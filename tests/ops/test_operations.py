@@ -18,6 +18,8 @@ SOME_EXPERTS = ["experts_in_slabs", "experts_captured"]
 ON_ANY_BACKEND = ["schedules", "slabs", "shapes", "epilogues", "same_bits", "graphs"]
 PORTABLE = [*ON_ANY_BACKEND, "layouts", "lists", "encoded_gathers", "encoded_reductions"]
 
+AMPERE = [*ON_ANY_BACKEND, "layouts", "lists", "regather", "tilings", "ampere_refusals"]
+
 
 def on_gpus(ranks, cases, *flags, **options):
     return Job(ranks, *flags, gpus=True, **options).cases("gpu_operations", cases)
@@ -72,6 +74,16 @@ def test_fp8_sparse_and_experts_on_gpu_ranks(case):
 )
 def test_portable_backend(case):
     assert all(" on portable" in output for output in case.run())
+
+
+@pytest.mark.parametrize(
+    "case",
+    on_gpus(1, AMPERE, "--backend=ampere")
+    + on_gpus(2, [*AMPERE, "copied_and_pushed", "two_streams"], "--backend=ampere")
+    + on_gpus(8, AMPERE, "--backend=ampere"),
+)
+def test_ampere_backend(case):
+    assert all(" on ampere" in output for output in case.run())
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 import random
 import time
 
+import pytest
 import torch
 
 import distgemm as dg
+from distgemm.gemms.ampere import config as ampere
 from distgemm.gemms.hopper.config import Variant
 from distgemm.gemms.hopper.tilings import configs_for
 from distgemm.schedules.program import Chunking
@@ -23,22 +25,47 @@ from tests.programs import encoded_operations, experts, operations
 from tests.programs.operations import ALL_REDUCES, GATHERS, SCATTERS
 
 
+def tilings_of(group, role):
+    if group.runtime.backend == "ampere":
+        return ampere.TILINGS
+    return [config.tiling for config in configs_for(Variant(role=role))]
+
+
 def tilings(group, numbers):
     """Every configuration serves the distributed operations."""
     shape, n = (700, 1096), 1000
     sizes = lopsided(shape[0], group.size)
-    for config in configs_for(Variant(role="gather")):
-        with forcing(group, Chunking(2, range(1, 2)), config.tiling):
+    for tiling in tilings_of(group, "gather"):
+        with forcing(group, Chunking(2, range(1, 2)), tiling):
             check_gather(group, numbers, shape, n, sizes=sizes, schedule="rotate")
             check_gather(group, numbers, shape, n, dim=-1, schedule="rotate")
             check_gather_b(group, numbers, shape, n, schedule="rotate")
-        with forcing(group, Chunking(2, pushed=True), config.tiling):
+        with forcing(group, Chunking(2, pushed=True), tiling):
             check_gather(group, numbers, (700, 1099), n, sizes=sizes, schedule="rotate")
             check_gather_b(group, numbers, shape, n, schedule="rotate")
-    for config in configs_for(Variant(role="scatter")):
-        with forcing(group, Chunking(2), config.tiling):
+    for tiling in tilings_of(group, "scatter"):
+        with forcing(group, Chunking(2), tiling):
             check_scatter(group, numbers, shape, n, sizes=sizes, schedule="direct")
             check_all_reduce(group, numbers, shape, n, schedule="two-shot")
+
+
+def ampere_refusals(group, numbers):
+    """What its kernel lacks is an error on every rank, after which the group still works."""
+    a, weight = numbers(16, 128), numbers(128, 128)
+    calls = {
+        "dtype float32": (a.float(), weight.float().T, {}),
+        "dtype float8_e4m3fn": (dg.quantize(a), dg.quantize(weight).mT, {}),
+        "sparse weights": (a, dg.sparsify(torch.zeros_like(weight).T), {}),
+        "invariant=True": (a, weight.T, {"invariant": True}),
+    }
+    for operation in (dg.all_gather_gemm, dg.gemm_reduce_scatter, dg.gemm_all_reduce):
+        for lacked, (left, right, keywords) in calls.items():
+            with pytest.raises(TypeError, match=f"{lacked}, which the ampere backend does not"):
+                operation(left, right, group, **keywords)
+    for check, schedule in [(check_gather, "rotate"), (check_scatter, "direct")]:
+        check(group, numbers, (300, 128), 136, dtype=torch.float16, schedule=schedule)
+        assert group.size == 1 or group.last_plan.executor == "fused"
+    check_all_reduce(group, numbers, (50, 128), 128, dtype=torch.float16)
 
 
 def repeats(group, numbers):
@@ -189,4 +216,4 @@ SECTIONS = [
 
 if __name__ == "__main__":
     encoded = [*encoded_operations.SECTIONS, encoded_operations.encoded_tilings]
-    operations.main([*SECTIONS, *encoded, *experts.SECTIONS])
+    operations.main([*SECTIONS, *encoded, *experts.SECTIONS, ampere_refusals])

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from distgemm.gemms.ampere.config import TILINGS, AmpereConfig
 from distgemm.gemms.hopper.choice import cluster_count
 from distgemm.gemms.hopper.config import Variant
 from distgemm.gemms.hopper.tilings import configs_for
@@ -31,9 +32,8 @@ def generated(collective, schedule, seed):
     chunking = rng.choice(list(SCHEDULES[collective][schedule].chunkings(problem)))
     templates = build_programs(template_for(problem, 2), schedule, chunking)
     form = rng.choice(FORMS if collective == "gather" else FORMS[::2])
-    config = rng.choice(
-        configs_for(Variant(role=("scatter", "gather")[collective == "gather"], **form))
-    )
+    variant = Variant(role=("scatter", "gather")[collective == "gather"], **form)
+    config = rng.choice([*configs_for(variant), *(AmpereConfig(t, variant) for t in TILINGS)])
     grid = config.grid(cluster_count(config.tiling, rng.choice([12, 56, 132])))
     return [resize(template, problem) for template in templates], grid, rng
 

@@ -9,7 +9,10 @@ import torch.nn.functional as F
 
 from ...errors import DistGemmError
 from ...functional import gemm, grouped_gemm
+from ...ops.local import Gemm
+from ...runtime.runtime import run_locally
 from ...spec.epilogue import activate
+from ...spec.spec import describe
 from . import rivals
 from .data import Data
 from .rotation import rotated, rotating
@@ -30,15 +33,23 @@ def keywords_of(data: Data) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def contenders(data: Data) -> dict[str, Contender]:
+def contenders(data: Data, backend: str | None = None) -> dict[str, Contender]:
+    """`gemm` has no argument for a `backend`, so one that is named is called below it."""
     if not data.case.is_plain:
         return {"distgemm": _ours_in_form(data)} | rivals.contenders(data)
     operands, keywords = rotated(data.a, data.b), keywords_of(data)
     gated = data.case.gated
     if gated and data.bias is not None:
         keywords["bias"] = data.bias.chunk(2)
-    forms = {"distgemm": lambda a, b: gemm(a, b.chunk(2, -1) if gated else b, **keywords)}
-    return {name: rotating(form, operands) for name, form in (forms | _torch_forms(data)).items()}
+
+    def ours(a: torch.Tensor, b: torch.Tensor) -> Any:
+        panels = b.chunk(2, -1) if gated else b
+        if backend is None:
+            return gemm(a, panels, **keywords)
+        return run_locally(Gemm, *describe("gemm", a, panels, keywords, {}), backend)[0]
+
+    forms = {"distgemm": ours} | _torch_forms(data)
+    return {name: rotating(form, operands) for name, form in forms.items()}
 
 
 def _ours_in_form(data: Data) -> Contender:

@@ -5,6 +5,7 @@ import marshal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from ...gemms.hopper.config import form_of
 from ...runtime.group import Group
 from ...spec.dtypes import DTYPES
 from . import local
@@ -62,10 +63,11 @@ def measure(
     runtime = group.runtime
     if case.op == "gemm":
         data = Data(case, group.device, group.rank)
-        timings = compare(local.contenders(data), group.device, effort, runtime.agreement)
-        local_one = _checked(
-            case, data.count_wrong, group, timings, runtime.backend_for(case.dtype)
-        )
+        form = form_of(case.dtype, False, case.sparse)
+        backend = runtime.backend_for(case.dtype, "rows" if case.groups else None, form)
+        contenders = local.contenders(data, backend if runtime.named else None)
+        timings = compare(contenders, group.device, effort, runtime.agreement)
+        local_one = _checked(case, data.count_wrong, group, timings, backend)
         return dataclasses.replace(local_one, notes=tuple(data.notes))
     if case.op == "experts":
         return _of_experts(case, group, effort)

@@ -49,7 +49,7 @@ Activation = Annotated[
     str | None, typer.Option(help=f"One of {', '.join(filter(None, ACTIVATIONS))}.")
 ]
 Schedule = Annotated[str, typer.Option(help="auto, a schedule's name, or CUTLASS's name for it.")]
-Backend = Annotated[str | None, typer.Option(help="hopper, portable or cpu.")]
+Backend = Annotated[str | None, typer.Option(help="hopper, ampere, portable or cpu.")]
 Rig = Annotated[str | None, typer.Option(help=f"Use one GPU: {', '.join(RIGS)}.")]
 Beta = Annotated[float, typer.Option(help="Adds this much of a matrix c.")]
 ReduceDtype = Annotated[str | None, typer.Option(help="fp32 sends partial sums unrounded.")]
@@ -125,7 +125,7 @@ def ops_with(schedule: str, ops: Sequence[str]) -> list[str]:
 
 def check_rig_and_backend(rig: str | None, backend: str | None) -> None:
     check_choice("--rig", rig, (None, *RIGS))
-    check_choice("--backend", backend, (None, "hopper", "portable", "cpu"))
+    check_choice("--backend", backend, (None, "hopper", "ampere", "portable", "cpu"))
 
 
 def check_positive(**values: float | None) -> None:

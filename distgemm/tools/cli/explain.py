@@ -50,8 +50,8 @@ def _link(name: str, default: Link, bandwidth: float | None, latency: float | No
 def _setting(backend: str | None, dtype: str, transport: str, link: Link, sms: int) -> Setting:
     flags.check_rig_and_backend(None, backend)
     check_choice("--transport", transport, tuple(_TRANSPORTS))
-    if backend == "hopper" and dtype == "float32":
-        raise ValueError("--backend hopper does not take --dtype fp32")
+    if backend in ("hopper", "ampere") and dtype == "float32":
+        raise ValueError(f"--backend {backend} does not take --dtype fp32")
     if backend == "cpu":
         if transport == "nccl":
             raise ValueError("--transport nccl needs GPUs, not --backend cpu")

@@ -77,7 +77,8 @@ def tune(
         try:
             for case in progress(dict.fromkeys(cases), "Tuning"):
                 outcome = tuner.tune(case, gpu, sms, candidates)
-                tuning.add(path, {outcome.lookup: outcome.winner})
+                winner = None if outcome.winner == "cuBLAS" else outcome.winner
+                tuning.add(path, {outcome.lookup: winner})
                 outcomes[case] = outcome
         finally:  # what was measured before a failure has been stored
             if outcomes:

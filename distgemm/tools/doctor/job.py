@@ -11,6 +11,7 @@ from ...comm.failure import Cause
 from ...errors import DistGemmError, PeerTimeout
 from ...runtime.group import Group, init
 from . import layout
+from .backends import check_backends
 from .overlap import check_overlap
 from .pairs import check_pairs
 from .rates import describe_machine
@@ -39,6 +40,7 @@ def examine(report: Report, operations: int, timeout: float, machine: Path | Non
             "ranks": lambda: layout.check_ranks(group),
             "topology": lambda: layout.check_topology(group, topology),
             "links": lambda: check_pairs(group, topology),
+            "backends": lambda: check_backends(group, topology),
             "overlap": lambda: check_overlap(group),
             "races": lambda: soak(group, operations),
         }

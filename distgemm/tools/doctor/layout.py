@@ -92,5 +92,6 @@ def judge_topology(topology: Topology, remark: str = "") -> Iterator[Finding]:
         yield Finding(
             "warning",
             "not every GPU is a Hopper, so cuBLAS does the multiplying",
-            "distgemm's own kernel needs an H100 or H200 on every rank.",
+            "The Hopper kernel needs an H100 or H200 on every rank. The Ampere kernel takes over "
+            "wherever the check of the backends, or distgemm tune, times it faster.",
         )

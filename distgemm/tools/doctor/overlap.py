@@ -66,7 +66,8 @@ def _is_exact(group: Group, gather: Gather) -> bool:
 def check_overlap(group: Group) -> Iterator[Finding]:
     """Only the fused kernel waits for copies."""
     runtime, plans = group.runtime, {}
-    if group.size == 1 or runtime.backend != "hopper" or "nccl" in runtime.transport.name:
+    fuses = runtime.backend == "hopper" or "gather" in runtime.ampere_rows
+    if group.size == 1 or not fuses or "nccl" in runtime.transport.name:
         return
     for gather in gathers_for(min(runtime.from_every_rank("doctor", runtime.transport.sms))):
         try:
