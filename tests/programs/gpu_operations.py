@@ -55,7 +55,7 @@ def ampere_refusals(group, numbers):
     calls = {
         "dtype float32": (a.float(), weight.float().T, {}),
         "dtype float8_e4m3fn": (dg.quantize(a), dg.quantize(weight).mT, {}),
-        "sparse weights": (a, dg.sparsify(torch.zeros_like(weight).T), {}),
+        "sparse weights": (a, dg.sparsify(torch.zeros_like(weight)), {}),
         "invariant=True": (a, weight.T, {"invariant": True}),
     }
     for operation in (dg.all_gather_gemm, dg.gemm_reduce_scatter, dg.gemm_all_reduce):

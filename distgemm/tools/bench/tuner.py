@@ -106,7 +106,7 @@ class Trial:
     def _ampere_candidates(
         self, gpu: Device, lookup: tuning.Case, most: int
     ) -> dict[Candidate, _Calls]:
-        """The kernel also pays for any copies that align its operands, which cuBLAS does without."""
+        """The kernel also pays for any copies that align its operands. cuBLAS needs none."""
 
         def after_copies(frame: EagerFrame, launch: Callable[[], None]) -> None:
             for step in frame.steps:
