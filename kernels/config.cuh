@@ -1,9 +1,8 @@
 // One GEMM configuration, from the macros that distgemm/gemms/hopper/config.py defines.
 #pragma once
-#include "arguments.cuh"
 #include "fp8.cuh"
+#include "tile_order.cuh"
 
-enum Role { kLocal, kGather, kScatter };
 enum Form { kDense, kScaled, kBlockScaled, kSparse };  // the scaled ones are FP8
 enum Grouping { kUngrouped, kGroupsOfRows, kGroupsOfDepth };
 

@@ -8,7 +8,10 @@ import torch
 
 from ...errors import DistGemmError
 from ...functional import gemm, grouped_gemm
+from ...ops.local import Gemm
+from ...runtime.runtime import run_locally
 from ...spec.epilogue import activate
+from ...spec.spec import describe
 from . import rivals
 from .case import COMPILED, ORDINARY
 from .data import Data
@@ -30,7 +33,8 @@ def keywords_of(data: Data) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def contenders(data: Data) -> dict[str, Contender]:
+def contenders(data: Data, backend: str | None = None) -> dict[str, Contender]:
+    """`gemm` has no argument for a `backend`, so one that is named is called below it."""
     if not data.case.is_plain:
         return {"distgemm": _ours_in_form(data)} | rivals.contenders(data)
     operands, keywords = rotated(data.a, data.b), keywords_of(data)
@@ -39,7 +43,11 @@ def contenders(data: Data) -> dict[str, Contender]:
         keywords["bias"] = data.bias.chunk(2)
 
     def ours(a: torch.Tensor, b: torch.Tensor, invariant: bool = data.case.invariant) -> Any:
-        return gemm(a, b.chunk(2, -1) if gated else b, invariant=invariant, **keywords)
+        panels = b.chunk(2, -1) if gated else b
+        if backend is None:
+            return gemm(a, panels, invariant=invariant, **keywords)
+        call = describe("gemm", a, panels, keywords | {"invariant": invariant}, {})
+        return run_locally(Gemm, *call, backend)[0]
 
     forms: dict[str, _Form] = {"distgemm": ours}
     if data.case.invariant:
