@@ -133,7 +133,9 @@ struct GemmArguments {
     int tiles, tile_rows, tile_columns;
     int panel_ends[kMaxPanels];
     int band;              // rows that are swept together
-    int prefetched_steps;  // of b: in a gather while its first tile waits, else during the launch
+    int prefetched_steps;  // in a gather while its first tile waits, and else during the launch
+    int lookahead;         // steps by which the prefetches then lead the loads, if they go on
+    int a_readers, b_readers;  // clusters that take turns at prefetching that operand, if any
 };
 
 // Each operand is given the way round in which its rows are contiguous.

@@ -43,6 +43,8 @@ constexpr int kColumnShares = kTransposed ? kTeamWarps / 4 : 1;
 // only in steps of 64. The kernel then sees the transposed product, but for storing it.
 constexpr bool kSwapped = DG_SWAPPED, kTransposesBoxes = kTransposed || kSwapped;
 
+constexpr bool kLooksAhead = kRole == kLocal && kForm != kSparse && kGrouping == kUngrouped;
+
 // With an invariant order, how many of its leaves the product has. See leaves.cuh.
 constexpr int kLeaves = DG_LEAVES;
 constexpr bool kRoundsLeaves = DG_ROUNDS_LEAVES;
@@ -88,7 +90,8 @@ static_assert(!kHasScales || kStrips == 1, "partial sums take the registers of a
 static_assert(kGrouping == kUngrouped || (kTeams == 1 && kSplits == 1 && kRole == kLocal),
               "only the loader knows a group's tiles");
 static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <= 512, "setmaxnreg would hang");
-static_assert(kTeams == 1 || kSplits == 1, "split K needs all consumers on one tile");
+static_assert(kTeams == 1 || (kSplits == 1 && kRole != kScatter),
+              "split K and the sender need all consumers on one tile");
 static_assert(kRole != kScatter || kHeldBoxes > 0 || kSlots == kStrips * kBoxesPerStrip,
               "a sent tile is held or staged whole, so that a busy link stalls no consumer");
 static_assert(kTeamWarps % kSplits == 0, "each split totals as many warps");

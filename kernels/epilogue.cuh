@@ -105,7 +105,7 @@ struct ResultWriter {
     const GemmArguments& arguments;
     Shared& shared;
     u8 (&slots)[kSlots][kBoxBytes];
-    const int team, team_warp;
+    const int team_warp;
     const bool spoils;  // then every result is NaN
     SlotCursor cursor;
     bool holds_tile = false;
@@ -117,14 +117,14 @@ struct ResultWriter {
     DG_INLINE void hand_to_sender(Stage stage) {
         if (cursor.starts_batch()) {
             const u64 start = trace_clock();
-            shared.boxes_sent[cursor.barrier(team)].wait(cursor.parity ^ 1);
+            shared.boxes_sent[cursor.batch()].wait(cursor.parity ^ 1);
             trace_wait(team_warp == 0 && lane() == 0, kWholeWarp, kAwaitingSender, start, 0, 0);
         }
         stage(slots[cursor.slot]);
         if (cursor.ends_batch()) {
             fence_async_shared();
             __syncwarp();
-            if (lane() == 0) shared.boxes_staged[cursor.barrier(team)].arrive();
+            if (lane() == 0) shared.boxes_staged[cursor.batch()].arrive();
         }
     }
 

@@ -18,8 +18,8 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
     const int team = kTeams > 1 ? warp / kTeamWarps : 0, team_warp = warp % kTeamWarps;
     int steps = k_steps(arguments);
     const Seat seat = Seat::mine();
-    ResultWriter writer{arguments, shared, shared.boxes[warp],
-                        team, team_warp, has_bad_offsets(arguments)};
+    ResultWriter writer{arguments, shared, shared.boxes[warp], team_warp,
+                        has_bad_offsets(arguments)};
     Accumulators accumulators;
     Cursor cursor;
     cursor.skip(team * steps);
@@ -83,6 +83,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClus
             if (elect_one()) run_loader(arguments, shared);
         } else if (kHasScales && warp == 3) {
             if constexpr (kHasScales) run_scale_loader(arguments, shared);
+        } else if constexpr (kLooksAhead) {
+            if (warp == 2 && elect_one()) run_prefetcher(arguments, shared);
         } else if constexpr (kRole == kGather) {
             run_pusher(arguments.tables);
         } else if constexpr (kRole == kScatter) {

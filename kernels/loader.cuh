@@ -1,7 +1,6 @@
 // The loader: one thread that fills the stages, and in a gather waits for chunks as it needs them.
 #pragma once
-#include "loads.cuh"
-#include "tiles.cuh"
+#include "prefetch.cuh"
 #include "trace.cuh"
 
 DG_INLINE void await_chunk(const Tables& tables, const Wait& wait) {
@@ -9,35 +8,6 @@ DG_INLINE void await_chunk(const Tables& tables, const Wait& wait) {
     wait_for_flag(tables.control, wait);
     trace_wait(true, 1u << lane(), kAwaitingChunk, start, wait.flag, wait.sender);
     fence_async_global();
-}
-
-// Into L2.
-DG_INLINE void prefetch_b(const TileWalk& walk, Seat seat) {
-    const TileLoads loads(walk.arguments, walk.tile, seat);
-    const int positions = min(walk.arguments.k_blocks, walk.arguments.prefetched_steps * kSplits);
-#pragma unroll 1
-    for (int position = seat.split; position < positions; position += kSplits)
-        loads.for_each_b_box(walk.tile, walk.block_at(position) * kTileK,
-                             [](const TensorMap& map, int, Coordinates at, bool wanted) {
-                                 if (wanted) tma_prefetch(map, at);
-                             });
-}
-
-// The kernel before may still be writing b, but L2 is where those writes go too.
-DG_INLINE void prefetch_during_launch(const GemmArguments& arguments) {
-    const Seat seat = Seat::mine();
-    TileWalk walk{arguments};
-    if (arguments.prefetched_steps > 0 && walk.reach(first_tile(), seat)) prefetch_b(walk, seat);
-}
-
-// The weights need not wait for a gather's chunks.
-DG_INLINE void prefetch_during_wait(const TileWalk& walk, Seat seat) {
-    const GemmArguments& arguments = walk.arguments;
-    const ListedTile listed = listed_tile(arguments, first_tile(), seat);
-    const Wait* first = arguments.tables.waits + listed.first;
-    if (listed.count > 0 && first->position == 0 &&
-        peek(arguments.tables.control->word(first->flag)) == 0)
-        prefetch_b(walk, seat);
 }
 
 DG_INLINE void load_block(const TileWalk& walk, const TileLoads& loads, Shared& shared, u32 stage,
@@ -79,6 +49,7 @@ DG_INLINE void run_loader(const GemmArguments& arguments, Shared& shared) {
             if (position + kSplits >= positions)
                 shared.tiles[cursor.stage] = walk.tile_for_consumers();
             load_block(walk, loads, shared, cursor.stage, block);
+            if constexpr (kLooksAhead) shared.loaded = position;
             cursor.advance();
         }
     }

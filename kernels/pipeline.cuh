@@ -8,8 +8,8 @@
 //   turn_granted       the other team                    a ping-pong team
 //   partials_arrived   the warp's twins in other CTAs    the warp that owns a strip (split K)
 //   partials_read      the owning warp                   its twins
-//   boxes_staged       a team                            sender (scatter)
-//   boxes_sent         sender                            that team
+//   boxes_staged       consumers                         sender (scatter)
+//   boxes_sent         sender                            consumers
 #pragma once
 #include "config.cuh"
 #include "ptx.cuh"
@@ -19,7 +19,7 @@ constexpr int kPartialBytes = 32 * sizeof(Accumulators);
 
 // A sender gets a held tile box by box, and any other at once.
 constexpr int kSlotsPerBatch = kHeldBoxes > 0 ? 1 : kSlots;
-constexpr int kBatches = kRole == kScatter ? kTeams * kSlots / kSlotsPerBatch : 1;
+constexpr int kBatches = kRole == kScatter ? kSlots / kSlotsPerBatch : 1;
 
 struct Stage {
     alignas(1024) u8 a[LayoutA::kBytes];
@@ -54,6 +54,7 @@ struct Shared {
     Barrier partials_arrived[kTeamWarps], partials_read[kTeamWarps];
     PendingWaits pending;
     volatile u32 all_loaded;
+    volatile int loaded;  // the latest position in K
 
     DG_INLINE void init() {
         for (Barrier& barrier : stage_filled) barrier.init(kForm == kBlockScaled ? 1 + 32 : 1);
@@ -68,7 +69,7 @@ struct Shared {
             partials_read[warp].init(1);
         }
         if constexpr (kForm == kScaled) scales_filled.init(32), scales_emptied.init(kTeamWarps);
-        pending.passed = 0, all_loaded = 0;
+        pending.passed = 0, all_loaded = 0, loaded = 0;
         fence_barrier_init();
     }
 };
@@ -95,7 +96,7 @@ struct SlotCursor {
 
     DG_INLINE bool starts_batch() const { return slot % kSlotsPerBatch == 0; }
     DG_INLINE bool ends_batch() const { return (slot + 1) % kSlotsPerBatch == 0; }
-    DG_INLINE int barrier(int team) const { return (team * kSlots + slot) / kSlotsPerBatch; }
+    DG_INLINE int batch() const { return slot / kSlotsPerBatch; }
 
     DG_INLINE void advance() {
         if (++slot == kSlots) slot = 0, parity ^= 1;

@@ -50,8 +50,7 @@ struct Route {
 
 DG_INLINE void run_sender(const GemmArguments& arguments, Shared& shared) {
     const Tables& tables = arguments.tables;
-    SlotCursor cursor;  // teams have whole tiles in turn, so one serves both
-    int team = 0;
+    SlotCursor cursor;
     for (int index = first_tile(); index < arguments.tiles; index += cluster_count()) {
         const ListedTile tile = listed_tile(arguments, index, Seat::mine());
         auto destination = [&](int route) -> const Destination& {
@@ -66,20 +65,18 @@ DG_INLINE void run_sender(const GemmArguments& arguments, Shared& shared) {
         __syncwarp();
 #pragma unroll 1
         for (int box = 0; box < kStrips * kBoxesPerStrip; ++box, cursor.advance()) {
-            if (cursor.starts_batch()) shared.boxes_staged[cursor.barrier(team)].wait(cursor.parity);
+            if (cursor.starts_batch()) shared.boxes_staged[cursor.batch()].wait(cursor.parity);
             if (box == 0) trace_start(true, index, kSending);
 #pragma unroll 1
             for (int first = 0; first < routes; first += 32) {
                 if (routes > 32) route.find(tables, tile, first + lane());
-                route.send(box, first, [&](int warp) {
-                    return shared.boxes[team * kTeamWarps + warp][cursor.slot];
-                });
+                route.send(box, first, [&](int warp) { return shared.boxes[warp][cursor.slot]; });
             }
             __syncwarp();
             if (cursor.ends_batch() && lane() == 0) {
                 commit_stores();
                 wait_stores_read<0>();
-                shared.boxes_sent[cursor.barrier(team)].arrive();
+                shared.boxes_sent[cursor.batch()].arrive();
             }
         }
         if (lane() == 0) {
@@ -91,6 +88,5 @@ DG_INLINE void run_sender(const GemmArguments& arguments, Shared& shared) {
 #pragma unroll 1
         for (int i = lane(); i < tile.count; i += 32) count_written(tables.control, destination(i), 1);
         trace_end(true, index, kSending, tile.row, tile.column);
-        if constexpr (kTeams > 1) cursor.parity ^= team ^= 1;  // it flips after the second team
     }
 }

@@ -10,9 +10,12 @@ DG_INLINE int k_steps(const GemmArguments& arguments) {
 }
 
 DG_INLINE Tile banded_tile(const GemmArguments& arguments, u32 rows, u32 index, Seat seat) {
-    return tile_in_bands<Tile>(
-        arguments, rows, index, [&](int row) { return (row * kClusterM + seat.m) * kTileM; },
-        [&](int column) { return (column * kClusterN + seat.n) * kOutputColumns; });
+    auto top = [&](int row) { return (row * kClusterM + seat.m) * kTileM; };
+    auto left = [&](int column) { return (column * kClusterN + seat.n) * kOutputColumns; };
+    if constexpr (!kSwapped) return tile_in_bands<Tile>(arguments, rows, index, top, left);
+    // The order is that of the result's tiles, in which neighbours share the weights.
+    const Tile tile = tile_in_bands<Tile>(arguments, rows, index, left, top);
+    return {tile.column, tile.row, 0, tile.batch};
 }
 
 // A distributed GEMM follows the host's list, which has the tiles in its program's order.

@@ -34,6 +34,8 @@ NCCL_SMS = 8  # which the GEMM leaves to NCCL's kernels
 
 _FLAG_SHARE = 0.4  # of a copy's latency
 _PUSH_INTERFERENCE = 3  # times what it would take to read the pushed bytes
+_ADDING_INTERFERENCE = 0.5  # the same for the bytes of the sums that spare warps add
+_SUM_DELAY = 2  # launches: claiming a piece, waiting for its chunks and raising its flags
 _PUSH_DELAY = 2  # launches: claiming, loading and fencing a piece
 
 
@@ -156,8 +158,8 @@ def _start(program: Program, machine: Machine, pushing: float = 0) -> tuple[floa
     return start, wire
 
 
-def _bytes_touched(action: Sum, machine: Machine) -> int:
-    return (action.reads[0].buffer.layers + 1) * action.box.area * machine.element_size
+def _bytes_touched(action: Sum, machine: Machine, copies: int = 1) -> int:
+    return (action.reads[0].buffer.layers + copies) * action.box.area * machine.element_size
 
 
 def predict_stepwise(
@@ -185,9 +187,9 @@ def predict_stepwise(
 def predict_fused(program: Program, machine: Machine, engine: Engine) -> float:
     """One launch covers all products."""
     play = _play_gather if program.problem.collective == "gather" else _play_reduction
-    seconds, computing = play(program, machine, engine)
+    seconds, computing, adding = play(program, machine, engine)
     # A kernel that waits has power to spare, so it is slowed down less.
-    slowed = (engine.slowdown - 1) * computing * (computing / seconds) ** 2
+    slowed = (engine.slowdown - 1) * computing * min(1, (computing + adding) / seconds) ** 2
     if program.pushed:  # the pushes and the GEMM get in each other's way
         pushed = sum(chunk.box.area for chunk in program.copies) * machine.element_size
         slowed += _PUSH_INTERFERENCE * pushed / machine.memory_bandwidth
@@ -196,8 +198,13 @@ def predict_fused(program: Program, machine: Machine, engine: Engine) -> float:
     return seconds + slowed + machine.launch
 
 
-def _play_gather(program: Program, machine: Machine, engine: Engine) -> tuple[float, float]:
-    """When it ends, and for how long the busiest worker computes."""
+class _Played(NamedTuple):
+    end: float
+    computing: float  # by the busiest worker
+    adding: float = 0  # if the sums ran alone
+
+
+def _play_gather(program: Program, machine: Machine, engine: Engine) -> _Played:
     busy = min(1, -(-program.problem.whole.rows // engine.height) * engine.repeats / engine.workers)
     start, wire = _start(program, machine, busy * engine.background_bandwidth / 2)
     depth = program.problem.whole.columns
@@ -217,17 +224,23 @@ def _play_gather(program: Program, machine: Machine, engine: Engine) -> tuple[fl
         for earliest_end in earliest_ends * engine.repeats:
             turn, tiles = tiles % engine.workers, tiles + 1
             free[turn] = max(free[turn] + engine.tile_seconds, earliest_end)
-    return max(max(free) + engine.last_epilogue, wire.free), engine.computing(tiles)
+    return _Played(max(max(free) + engine.last_epilogue, wire.free), engine.computing(tiles))
 
 
-def _play_reduction(program: Program, machine: Machine, engine: Engine) -> tuple[float, float]:
+def _play_reduction(program: Program, machine: Machine, engine: Engine) -> _Played:
     start, wire = _start(program, machine)
     sums = [action for action in program.actions if isinstance(action, Sum)][::-1]
     unsent = {chunk: chunk.box.area for chunk in program.departures}
     unsent |= {chunk: chunk.box.area for chunk in program.arrivals if not chunk.travels}
     sent_at = {chunk.step: chunk for chunk in program.departures}
     written: dict[Chunk, float] = {}
-    adders_free = start
+    adders_free, interference = start, 0.0
+
+    def alone(action: Sum) -> float:
+        """The peers' totals land in this rank's memory, as its own do in theirs."""
+        return _bytes_touched(action, machine, len(action.writes) or 1) / machine.memory_bandwidth
+
+    adding = sum(map(alone, sums))
 
     def write(chunk: Chunk, elements: int, ready: float) -> float:
         unsent[chunk] -= elements
@@ -244,7 +257,11 @@ def _play_reduction(program: Program, machine: Machine, engine: Engine) -> tuple
 
     def add_next(begin: float, bandwidth: float) -> float:
         action = sums.pop()
-        end = begin + _bytes_touched(action, machine) / bandwidth
+        end = (
+            begin
+            + _SUM_DELAY * machine.launch
+            + alone(action) * machine.memory_bandwidth / bandwidth
+        )
         return max([end, *(write(chunk, chunk.box.area, begin) for chunk in action.writes)])
 
     free, drained, tiles = [start] * engine.workers, [start] * engine.workers, 0
@@ -256,11 +273,13 @@ def _play_reduction(program: Program, machine: Machine, engine: Engine) -> tuple
             # A worker holds one finished tile while it multiplies the next.
             staged = free[turn] = max(free[turn] + engine.tile_seconds, drained[turn])
             while turn == 0 and sums and (begin := max(adders_free, ready_time(sums[-1]))) < staged:
+                interference += alone(sums[-1])
                 adders_free = add_next(begin, engine.background_bandwidth)
             drained[turn] = max([write(chunk, (tile & chunk.box).area, staged) for chunk in chunks])
     # Once the GEMM has ended, every SM adds.
-    now = max(drained) + engine.last_epilogue + machine.launch
+    now = max(max(drained), max(free) + _ADDING_INTERFERENCE * interference)
+    now += engine.last_epilogue + machine.launch
     now += max(0.0, adders_free - now) * engine.background_bandwidth / machine.memory_bandwidth
     while sums:
         now = add_next(max(now, ready_time(sums[-1])), machine.memory_bandwidth)
-    return max(now, wire.free + machine.launch), engine.computing(tiles)
+    return _Played(max(now, wire.free + machine.launch), engine.computing(tiles), adding)

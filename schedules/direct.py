@@ -76,6 +76,6 @@ def build(problem: Problem, chunking: Chunking) -> tuple[Program, ...]:
 
 
 def chunkings(problem: Problem) -> Iterator[Chunking]:
-    for slabs in (1, 2, 4, 8, 16):
+    for slabs in (1, 2, 4, 8):
         if slabs == 1 or slabs * SLAB_GRAIN <= problem.breadth:
             yield Chunking(slabs)

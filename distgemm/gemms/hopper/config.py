@@ -288,6 +288,7 @@ class KernelConfig:
         return (
             self.output_columns % (64 if variant.form == "sparse" else 8 if by_eights else 16) == 0
             and (not tiling.swapped or self._can_swap)
+            and not (tiling.pingpong and variant.role == "scatter")  # it measured slower
             and (not variant.leaves or self._can_add_leaves)
             and not (variant.grouping and (self.strips > 1 or tiling.pingpong or tiling.splits > 1))
             and self._busy_registers + _SPARE_REGISTERS <= self._registers[1]
@@ -311,7 +312,9 @@ class KernelConfig:
         return tiling.splits <= leaves and (leaves == 1 or fits)
 
     def grid(self, clusters: int) -> Grid:
-        tile_m, _, cluster_m, cluster_n, splits, *_ = self.tiling
+        tile_m, tile_n, cluster_m, cluster_n, splits, *_ = self.tiling
+        if self.tiling.swapped:
+            return Grid(tile_n, tile_m, cluster_n, cluster_m, splits, clusters)
         return Grid(tile_m, self.output_columns, cluster_m, cluster_n, splits, clusters)
 
     def recipe(self, traced_spans: int = 0) -> Recipe:

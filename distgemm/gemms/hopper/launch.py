@@ -97,13 +97,25 @@ def _batches(tensor: torch.Tensor) -> int:
     return tensor.shape[0] if tensor.dim() == 3 and tensor.stride(0) != 0 else 1
 
 
+def _plan_l2(fields: arguments.GemmArguments, config: KernelConfig, rows: int) -> None:
+    """With one row of tiles `b` is read once, and should not push `a` out of L2."""
+    tiling, order = config.tiling, -1 if config.tiling.swapped else 1
+    read_once = config.variant.role != "gather" and rows <= config.grid(1).height
+    policies = _EVICT_NORMAL, _EVICT_FIRST if read_once else _EVICT_NORMAL
+    fields.a_policy, fields.b_policy = policies[::order]
+    if read_once and rows <= _STREAMING_ROWS:
+        fields.prefetched_steps = min(fields.k_blocks // (4 * tiling.splits), 512 // tiling.tile_m)
+        fields.a_readers, fields.b_readers = (0, 1)[::order]
+
+
 def describe_gemm(config: KernelConfig, matrices: Matrices) -> Launch:
     """For addressable matrices. The caller sets the order of tiles, then calls `size_grid`."""
     (a, bs, outputs, epilogue, *_), tiling, variant = matrices, config.tiling, config.variant
-    if tiling.swapped:
-        a, bs = bs[0].mT, [a.mT]
     launch = Launch(fields := arguments.aligned_gemm_arguments())
     fields.k_blocks = -(-a.shape[-1] // variant.tile_k)
+    _plan_l2(fields, config, a.shape[-2])
+    if tiling.swapped:
+        a, bs = bs[0].mT, [a.mT]
     windowed, encoding = variant.grouping == "depth", epilogue.encoding
     fields.a_batched = windowed or _batches(a) > 1
     fields.b_batched = sum((windowed or _batches(b) > 1) << i for i, b in enumerate(bs))
@@ -118,12 +130,6 @@ def describe_gemm(config: KernelConfig, matrices: Matrices) -> Launch:
     if epilogue.out_scale is not None:
         launch.place(fields.d_scale, epilogue.out_scale)
     launch.place_epilogue(epilogue)
-
-    # With one row of tiles `b` is read once, and should not push `a` out of L2.
-    read_once = variant.role != "gather" and a.shape[-2] <= tiling.tile_m * tiling.cluster_m
-    fields.a_policy, fields.b_policy = _EVICT_NORMAL, _EVICT_FIRST if read_once else _EVICT_NORMAL
-    if read_once and a.shape[-2] <= _STREAMING_ROWS:
-        fields.prefetched_steps = min(fields.k_blocks // (4 * tiling.splits), 512 // tiling.tile_m)
 
     def map_operand(
         field: arguments.Operand,

@@ -40,8 +40,6 @@ def case_of(gpu: str, sms: int, matrices: Matrices) -> tuning.Case:
 
 def prepare(device: Device, sms: int, matrices: Matrices, config: KernelConfig) -> Launch:
     launch, shape = describe_gemm(config, matrices), shape_of(matrices)
-    if config.tiling.swapped:
-        shape = shape._replace(rows=shape.columns[0], columns=(shape.rows,))
     fields = launch.argument
     order_tiles(fields, shape, config.grid(cluster_count(config.tiling, sms)))
     if config.variant.grouping == "rows":  # at most; this only sizes the grid

@@ -42,11 +42,12 @@ TILINGS = (
     Tiling(64, 48, splits=4),
 )
 
+_WITHOUT_PINGPONG = Tiling(128, 192, 2), Tiling(128, 128, 2)  # for variants that cannot take turns
+
 # FP8 pauses at every step, which needs both warpgroups at work and registers for partial sums.
 _FP8_TILINGS = (
     *(tiling for tiling in TILINGS if not tiling.pingpong and tiling.tile_m < 192),
-    Tiling(128, 192, 2),
-    Tiling(128, 128, 2),
+    *_WITHOUT_PINGPONG,
 )
 # With scales to wait for as well, these tiles measured faster without a cluster.
 _BLOCK_SCALED_TILINGS = (
@@ -69,7 +70,7 @@ _SPARSE_TILINGS = (
 # Between 129 and 1500 rows there is only a wave or two, so the tiles must fit the shape closely.
 LOCAL_TILINGS: tuple[Tiling, ...] = ()
 # Sums of leaves leave no registers for the largest tiles, or for taking turns.
-_INVARIANT_TILINGS = (Tiling(128, 192, 2), Tiling(128, 144, 2), Tiling(128, 128, 2))
+_INVARIANT_TILINGS = (*_WITHOUT_PINGPONG, Tiling(128, 144, 2))
 _TILINGS_BY_FORM = {
     "dense": TILINGS,
     "scaled": _FP8_TILINGS,
@@ -86,6 +87,8 @@ def configs_for(variant: Variant) -> tuple[KernelConfig, ...]:
     tilings = _TILINGS_BY_FORM[variant.form]
     if variant.leaves > 1:
         tilings += _INVARIANT_TILINGS
+    elif (variant.form, variant.role) == ("dense", "scatter"):
+        tilings += _WITHOUT_PINGPONG
     elif (variant.form, variant.role, variant.grouping) == ("dense", "local", None):
         tilings += LOCAL_TILINGS
     configs = (config_for(tiling, variant) for tiling in tilings)

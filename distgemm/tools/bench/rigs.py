@@ -7,6 +7,7 @@ import collections
 import contextlib
 import copy
 import math
+import weakref
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
@@ -17,7 +18,14 @@ from cuda.bindings import driver as cu
 
 from ...comm.agreement import Agreement
 from ...comm.device import flag_offset
-from ...comm.mapped import ONES_BYTES, MappedRound, MappedTransport, copy_rows, entered_offset
+from ...comm.mapped import (
+    ONES_BYTES,
+    MappedRound,
+    MappedTransport,
+    copy_rows,
+    entered_offset,
+    raise_flags,
+)
 from ...comm.transport import DATA_OFFSET
 from ...cuda import round_kernels
 from ...cuda.arguments import AddArguments, Push, Sum
@@ -98,12 +106,11 @@ class RigRound(MappedRound):
         self.mirror = {chunk.step: chunk for chunk in program.arrivals if chunk.travels}
         self.bare = False
         self._events: dict[int, Any] = collections.defaultdict(new_event)
-        for chunk in self.mirror.values():
-            if (
-                transport.peers
-                and (contents := transport.peers.contents_of(program, chunk)) is not None
-            ):
-                self.view(chunk).copy_(contents)
+        # A graph would replay these copies. The eager call before its capture has made them.
+        if transport.peers and not torch.cuda.is_current_stream_capturing():
+            for chunk in self.mirror.values():
+                if (contents := transport.peers.contents_of(program, chunk)) is not None:
+                    self.view(chunk).copy_(contents)
 
     def landing_stream(self, stream: int) -> int:
         """Where the mirror image of a copy on that stream arrives."""
@@ -263,8 +270,9 @@ class Scaled(RigTransport):
 
     def __init__(self, gpu: Device, ranks: int) -> None:
         self._outboxes: list[torch.Tensor] = []  # prepared rounds point into the older ones
+        self.inboxes = weakref.WeakValueDictionary[object, torch.Tensor]()
         super().__init__(gpu, ranks)
-        self.incoming = self.streams.new_stream()
+        self.incoming, self.signals = self.streams.new_stream(), self.streams.new_stream()
 
     def _grow(self, needed: int) -> None:
         super()._grow(needed)
@@ -289,8 +297,12 @@ class _ScaledRound(RigRound):
     def __init__(self, transport: Scaled, program: Program, dtype: torch.dtype) -> None:
         super().__init__(transport, program, dtype)
         size = DATA_OFFSET + program.elements * dtype.itemsize
-        self._inbox = _pinned(size).copy_(transport.memory[:size])
-        transport.memory[DATA_OFFSET:size].fill_(0xFF)  # NaN, until the chunk has really come
+        key = program.arrivals, dtype
+        if torch.cuda.is_current_stream_capturing():
+            self._inbox = transport.inboxes[key]
+        else:
+            self._inbox = transport.inboxes[key] = _pinned(size).copy_(transport.memory[:size])
+            transport.memory[DATA_OFFSET:size].fill_(0xFF)  # NaN, until the chunk has really come
         self._receiving = False
         self._stored = program.departures[0 if program.pushed else len(program.copies) :]
         self._kernel_sends = False
@@ -331,14 +343,16 @@ class _ScaledRound(RigRound):
             frame.add(lambda _: self._start_receiving(self.stream))
 
     def _receive_stored(self, _: Slots) -> None:
-        """A chunk that the peer's kernel stores comes once this rank's has been signalled."""
-        transport = self.transport
+        """What the peer's kernel stores comes while this rank's does, and is flagged with it."""
+        transport, signals = self.transport, self.transport.signals
         for chunk in self._stored:
+            self._receive(arrival := self.mirror[chunk.step])
+            transport.streams.follow(signals, transport.incoming)
+            check(cu.cuStreamWaitValue32(signals, transport.flag_of(chunk), 1, 0))
+            raise_flags([transport.flag_of(arrival)], signals)
+        if self._stored:
             self._receiving = True
-            arrival = self.mirror[chunk.step]
-            check(cu.cuStreamWaitValue32(transport.incoming, transport.flag_of(chunk), 1, 0))
-            self._receive(arrival)
-            transport.copy_flag(transport.flag_of(arrival), transport.incoming)
+            transport.streams.follow(transport.incoming, signals)
 
     def finish(self, frame: Frame, outputs: Sequence[torch.Tensor]) -> None:
         if self._kernel_sends:
