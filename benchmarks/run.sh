@@ -3,60 +3,78 @@
 # Usage: run.sh [PART ...], by default all of them. The last, `tables`, needs no GPU.
 set -eu
 here=$(dirname "$0")
-parts="gemm gemm-nn gemm-tn gemm-relu gemm-gelu gemm-silu gemm-swiglu other-shapes
-fp8-tensor fp8-row fp8-block grouped-even grouped-skewed sparse
-paced paced-fp8 scaled mlp scatter beside host-time first-call tables"
+results=${RESULTS:-$here/results}
+parts="gemm middle gemm-tn activations invariant fp8-tensor fp8-block grouped sparse ampere
+loopback-scatter loopback-scatter-held-out loopback-all-reduce loopback-all-reduce-held-out
+loopback-invariant paced paced-held-out scaled scaled-held-out async-tp-2 async-tp-4
+decode-1 decode-2 decode-4 decode-8 host-time new-token-count layers sequence-parallel experts
+fp8-mlp fp8-loss first-call tables"
 
 bench() {
-    python -m distgemm bench --json "$here/results/$part.json" "$@"
+    python -m distgemm bench --json "$results/$part.json" --rounds 3 "$@"
 }
 
-suite() {
-    bench --suite all --rounds 3 "$@"
+local_gemm() {
+    bench --op gemm --turn-seconds 0.04 "$@"
 }
 
-# Eight large experts, Mixtral's up projections over 8 ranks, and many small experts.
-grouped() {
-    bench --rounds 3 "$@" --groups 8 --shape 16384x4096x4096 --groups 8 --shape 8192x3584x4096 \
-        --groups 32 --shape 16384x7168x2048 --groups 128 --shape 16384x1536x2048
+rig() {
+    case $part in
+    *-held-out) suite=held-out ;;
+    *) suite=all ;;
+    esac
+    bench --rig "${part%%-*}" --suite $suite "$@"
 }
 
-# Gemma-2-27B's layers over 4 ranks, at awkward token counts. No constant is fitted to these.
-other_shapes() {
-    set --
-    for layer in 2048x4608 18432x4608 4608x1024 4608x9216; do
-        for tokens in 1 16 100 200 333 700 1500; do
-            set -- "$@" --shape "${tokens}x$layer"
-        done
-    done
-    bench --op gemm --rounds 3 "$@"
+# The scripts print their figures. The first argument is the number of ranks.
+script() {
+    launcher=
+    [ "$1" = 1 ] || launcher="-m distgemm run -n $1"
+    file=$here/$2.py
+    shift 2
+    python $launcher "$file" "$@" >"$results/$part.txt"
 }
 
 measure() {
     case $part in
-    gemm) bench --op gemm --suite all ;;
-    gemm-nn | gemm-tn) suite --op gemm --layout "${part#gemm-}" ;;
-    gemm-relu | gemm-gelu | gemm-silu) suite --op gemm --bias --activation "${part#gemm-}" ;;
-    gemm-swiglu) suite --op gemm --activation swiglu ;;
-    other-shapes) other_shapes ;;
-    fp8-*) suite --op gemm --dtype e4m3 --scaling "${part#fp8-}" ;;
-    grouped-even) grouped ;;
-    grouped-skewed) grouped --skew ;;
+    gemm) local_gemm --suite all ;;
+    middle) local_gemm --suite middle ;;
+    gemm-tn) local_gemm --suite llama-3-70b --layout tn ;;
+    activations)
+        local_gemm --shape 4096x7168x8192 --shape 512x7168x8192 --activation gelu_tanh \
+            --activation geglu --activation geglu_tanh --activation relu2
+        ;;
+    invariant) local_gemm --suite all --invariant ;;
+    fp8-tensor | fp8-block) local_gemm --suite all --dtype e4m3 --scaling "${part#fp8-}" ;;
+    grouped) # eight large experts, Mixtral's up projections over 8 ranks, and many small experts
+        local_gemm --skew --groups 8 --shape 16384x4096x4096 --groups 8 --shape 8192x3584x4096 \
+            --groups 32 --shape 16384x7168x2048 --groups 128 --shape 16384x1536x2048
+        ;;
     sparse)
-        bench --op gemm --sparse --rounds 3 --shape 8192x8192x8192 --shape 4096x4096x4096 \
-            --shape 8192x7168x8192 --shape 2048x7168x8192 --shape 64x7168x8192
+        local_gemm --sparse --shape 8192x8192x8192 --shape 4096x4096x4096 --shape 2048x7168x8192
         ;;
-    paced | scaled) suite --rig "$part" ;;
-    paced-fp8) suite --rig paced --dtype e4m3 ;;
-    mlp) bench --rig scaled --op mlp --shape 8192x28672x8192 --rounds 3 ;;
-    scatter) # on which other libraries' overlap has lost to no overlap at all
-        bench --rig scaled --op gemm_reduce_scatter --rounds 3 --shape 16384x2048x16384 \
-            --shape 1024x8192x28672 --shape 2048x8192x28672 --shape 4096x8192x28672 \
-            --shape 8192x8192x28672
+    ampere) local_gemm --suite all --backend ampere --turn-seconds 0.02 ;;
+    loopback-scatter*) rig --op gemm_reduce_scatter --turn-seconds 0.025 ;;
+    loopback-all-reduce*) rig --op gemm_all_reduce --turn-seconds 0.025 ;;
+    loopback-invariant)
+        bench --rig loopback --invariant --turn-seconds 0.02 --shape 512x8192x28672 \
+            --shape 4096x8192x28672
         ;;
-    beside) python "$here/beside_another_kernel.py" ;;
-    host-time) python -m distgemm run -n 2 "$here/host_time.py" ;;
-    first-call) python "$here/first_call.py" ;;
+    paced*) rig --turn-seconds 0.02 ;;
+    scaled*) rig --turn-seconds 0.002 ;;
+    async-tp-*)
+        bench --ranks "${part##*-}" --shape 512x14336x8192 --shape 2048x14336x8192 \
+            --shape 8192x14336x8192
+        ;;
+    decode-*) script "${part#decode-}" decode ;;
+    host-time) script 2 host_time ;;
+    new-token-count) script 2 new_token_count ;;
+    layers) script 1 layers ;;
+    sequence-parallel) script 2 sequence_parallel ;;
+    experts) script 1 experts ;;
+    fp8-mlp) script 1 fp8_mlp ;;
+    fp8-loss) script 2 fp8_loss --out "$results/fp8-loss.csv" ;;
+    first-call) script 1 first_call ;;
     tables) python "$here/tables.py" ;;
     esac
 }
@@ -67,7 +85,7 @@ for part; do
         exit 2
     fi
 done
-mkdir -p "$here/results"
+mkdir -p "$results"
 for part in ${*:-$parts}; do
     measure
 done

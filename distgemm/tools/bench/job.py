@@ -59,7 +59,7 @@ def open_bench(ranks: int, effort: Effort, rig: str | None, backend: str | None)
 
                 communicator = Communicator(group.runtime.agreement, get_device(group.device.index))
                 stack.callback(leave, [communicator], abort=False)
-        if rig in ("scaled", "mps"):
+        if rig in ("scaled", "mps") and effort.seconds == Effort.seconds:
             effort = dataclasses.replace(effort, seconds=_SHORT_TURN_SECONDS)
         yield Bench(group, effort, communicator, _describe(group, rig, effort))
 

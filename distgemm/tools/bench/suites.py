@@ -29,12 +29,34 @@ _GPT_3 = [Layer((4096, 6144, 12288), "gather"), Layer((4096, 12288, 6144), "redu
 _CUTLASS = [Layer((16384, 13312, 16384), "gather")]
 _SQUARE = [Layer((size, size, size), "local") for size in (4096, 8192)]
 
+# The planner's constants were fitted to none of these models: Gemma 2 27B, Qwen2.5 14B, OPT 30B.
+_HELD_OUT = [
+    *(Layer((m, 1024, 4608), "gather") for m in (768, 3072)),
+    *(Layer((m, 9216, 4608), "gather") for m in (512, 1536)),
+    *(Layer((m, 3456, 5120), "gather") for m in (2560, 6144)),
+    *(Layer((m, 2688, 7168), "gather") for m in (1024, 5120)),
+    *(Layer((m, 4608, 4608), "reduction") for m in (512, 3072, 6144)),
+    *(Layer((m, 5120, 1728), "reduction") for m in (1536, 5120)),
+    *(Layer((m, 7168, 3584), "reduction") for m in (512, 2560)),
+]
+# The first two again, over 4 and 2 ranks, where the tiles make only a wave or two.
+_MIDDLE = [
+    Layer((m, n, k), "local")
+    for n, k in [
+        *((2048, 4608), (18432, 4608), (4608, 1024), (4608, 9216)),
+        *((3584, 5120), (13824, 5120), (5120, 2560), (5120, 6912)),
+    ]
+    for m in (150, 260, 410, 700, 1300)
+]
+
 SUITES = {
     "all": _LLAMA_3_70B + _GPT_3 + _CUTLASS + _SQUARE,
     "llama-3-70b": _LLAMA_3_70B,
     "gpt-3": _GPT_3,
     "cutlass": _CUTLASS,
     "square": _SQUARE,
+    "held-out": _HELD_OUT,
+    "middle": _MIDDLE,
 }
 
 

@@ -65,6 +65,10 @@ def bench(
     iterations: flags.Iterations = None,
     warmup_iterations: flags.WarmupIterations = None,
     rounds: flags.Rounds = 5,
+    turn_seconds: Annotated[
+        float | None,
+        typer.Option(min=0.001, max=60, help="Of timed calls in a round, after as many untimed."),
+    ] = None,
     json: Annotated[
         Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Save the results.")
     ] = None,
@@ -129,8 +133,8 @@ def bench(
     from ..bench import job
     from ..bench.timing import Effort
 
-    effort = Effort(iterations, warmup_iterations, rounds)
-    if not (gpus or m or n or k or shape or suite):
-        effort = Effort(iterations, warmup_iterations, rounds, _FIRST_LOOK_SECONDS)
+    if not (turn_seconds or gpus or m or n or k or shape or suite):
+        turn_seconds = _FIRST_LOOK_SECONDS
+    effort = Effort(iterations, warmup_iterations, rounds, turn_seconds or Effort.seconds)
     if not job.run(cases, effort, rig, backend, json, trace):
         raise typer.Exit(1)
