@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 import distgemm as dg
+from distgemm.gemms.families import FAMILIES
 from distgemm.gemms.hopper import choice, tuning
 from distgemm.gemms.hopper.config import Tiling, Variant
 from distgemm.gemms.hopper.tilings import configs_for
@@ -178,7 +179,8 @@ def case(function):
         if backend == "hopper" and LEAVES % group.size == 0:
             _compile_ahead(group)
         # The promise holds within one backend, so local calls get the group's.
-        with mock.patch.object(runtime, "best_backend", return_value=backend):
+        alike = mock.patch.object(runtime, "local_family", return_value=FAMILIES[backend])
+        with alike if backend == "portable" else contextlib.nullcontext():
             function(group, tally)
         print(f"{time.monotonic() - start:.1f} s")
         assert not tally.differences, "\n".join(tally.differences[:40])

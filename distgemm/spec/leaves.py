@@ -32,7 +32,7 @@ class Leaves(NamedTuple):
         leaves = frame.full((*rows.shape[:-1], self.number, room), 0, rows.dtype)
         first, rest = rows.tensor_split([whole * self.depth], -1)
         if whole:
-            frame.copy(leaves[..., :whole, : self.depth], first.unflatten(-1, (whole, self.depth)))
+            frame.copy(leaves[..., :whole, : self.depth], torch.unflatten(first, -1, (whole, -1)))
         if rest.shape[-1]:
             frame.copy(leaves[..., whole, : rest.shape[-1]], rest)
         return leaves.flatten(-2)
