@@ -279,7 +279,7 @@ def _one_by_one(
     formula: _Formula, product: _Product, bs: Sequence[torch.Tensor]
 ) -> tuple[Gradient, Gradient]:
     """Side by side, the shards of several `b` would lie in an order that the rank count sets."""
-    grads = product.grad.split([b.shape[-1] for b in bs], -1)
+    grads = torch.split(product.grad, [b.shape[-1] for b in bs], -1)
     gathered = [product.grad_gathered, *[None] * len(bs)]
     of_a, of_bs = zip(
         *(

@@ -134,8 +134,8 @@ def _spec_of(is_column: bool, biased: str, activation: str | None, invariant: bo
     biases = [any_tensor if letter == "y" else None for letter in biased]
     b, bias = ([any_tensor] * len(biases), biases) if len(biases) > 1 else (any_tensor, biases[0])
     keywords = {"bias": bias if "y" in biased else None, "activation": activation}
-    keywords["invariant"] = invariant
-    return describe("gemm" if is_column else "gemm_all_reduce", any_tensor, b, keywords, {})[0]
+    operation = "gemm" if is_column else "gemm_all_reduce"
+    return describe(operation, any_tensor, b, keywords, {"invariant": invariant})[0]
 
 
 def _column(module: Any, x: torch.Tensor, sizes: Sizes) -> Any:

@@ -99,7 +99,8 @@ def print_tables(measurements: Sequence[Measurement], setting: dict[str, object]
             f"\n{op}, {group[0].case.operands}, backend {group[0].backend}; times in microseconds"
         )
         rows = [_row(measurement) for measurement in group]
-        blank = dict.fromkeys(max(rows, key=len), "")
+        widest = max(rows, key=len)
+        blank = dict.fromkeys(widest, "")
         print(table([blank | row for row in rows], shown - {"schedule", "activation"}))
         for note in _notes(group):
             print(f"Note: {note}")
