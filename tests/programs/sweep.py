@@ -56,12 +56,12 @@ SPECIAL = {
         }
     },
     "deepseek_v2": EXPERTS,
-    "dory": {
-        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"],
-        "n_input_layers": 1,
+    "dory": {  # which counts a layer's attention and its MLP apart
+        "layer_types": ["sliding_attention", "mlp"] * 2 + ["full_attention", "mlp"],
+        "n_input_layers": 2,
         "n_recurrent_layers": 2,
-        "n_output_layers": 1,
-        "num_hidden_layers": 4,
+        "n_output_layers": 2,
+        "num_hidden_layers": 6,
     },
     "dots1": EXPERTS,
     "dots3_note_text": {
