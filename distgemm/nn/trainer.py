@@ -19,6 +19,7 @@ def prepare_trainer() -> None:
     if "accelerate" in sys.modules:  # transformers imports it if it is there, and Trainer needs it
         _let_accelerate_use_cpu_ranks()
         _let_trainer_resume()
+        _let_every_rank_save()
 
 
 @functools.cache
@@ -84,6 +85,26 @@ def _let_trainer_resume() -> None:
     trainer.__init__ = create_for_ours
     trainer._save_optimizer_and_scheduler = save_whole
     trainer._load_optimizer_and_scheduler = load_own_part
+
+
+@functools.cache
+def _let_every_rank_save() -> None:
+    """In transformers 5.17 only the rank that writes calls `save_pretrained`, which needs all."""
+    import transformers
+
+    trainer: Any = transformers.Trainer
+    save_model = trainer.save_model
+
+    @functools.wraps(save_model)
+    def with_every_rank(self: Any, output_dir: str | None = None, *rest: Any, **more: Any) -> None:
+        save_model(self, output_dir, *rest, **more)
+        knows_shards = hasattr(self, "is_distributed_loading_by_transformers")
+        if knows_shards or self.args.should_save or self.is_fsdp_enabled:
+            return
+        if _is_ours(self.model) and hasattr(self.model, "save_pretrained"):
+            self.model.save_pretrained(output_dir or self.args.output_dir, is_main_process=False)
+
+    trainer.save_model = with_every_rank
 
 
 def _is_ours(model: object) -> bool:
