@@ -1,8 +1,8 @@
 // One GEMM configuration, from the macros that distgemm/gemms/hopper/config.py defines.
 #pragma once
-#include "arguments.cuh"
+#include "fp8.cuh"
+#include "tile_order.cuh"
 
-enum Role { kLocal, kGather, kScatter };
 enum Form { kDense, kScaled, kBlockScaled, kSparse };  // the scaled ones are FP8
 enum Grouping { kUngrouped, kGroupsOfRows, kGroupsOfDepth };
 
@@ -43,6 +43,8 @@ constexpr int kColumnShares = kTransposed ? kTeamWarps / 4 : 1;
 // only in steps of 64. The kernel then sees the transposed product, but for storing it.
 constexpr bool kSwapped = DG_SWAPPED, kTransposesBoxes = kTransposed || kSwapped;
 
+constexpr bool kLooksAhead = kRole == kLocal && kForm != kSparse && kGrouping == kUngrouped;
+
 // With an invariant order, how many of its leaves the product has. See leaves.cuh.
 constexpr int kLeaves = DG_LEAVES;
 constexpr bool kRoundsLeaves = DG_ROUNDS_LEAVES;
@@ -62,7 +64,7 @@ using Accumulators = float[kStrips][kStripColumns / 2];
 
 // FP8 is multiplied in pieces of a strip, whose partial sums must fit in registers too.
 constexpr int kPieceColumns = DG_PIECE_COLUMNS;
-constexpr int kScaleBlock = 128, kColumnsPerScale = DG_COLUMNS_PER_SCALE;
+constexpr int kColumnsPerScale = DG_COLUMNS_PER_SCALE;
 
 // 64 columns and 64 K of a sparse b, as distgemm/spec/sparse.py lays them out.
 constexpr int kSparseValueBytes = 4096, kSparseBlockBytes = kSparseValueBytes + 512;
@@ -88,7 +90,8 @@ static_assert(!kHasScales || kStrips == 1, "partial sums take the registers of a
 static_assert(kGrouping == kUngrouped || (kTeams == 1 && kSplits == 1 && kRole == kLocal),
               "only the loader knows a group's tiles");
 static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <= 512, "setmaxnreg would hang");
-static_assert(kTeams == 1 || kSplits == 1, "split K needs all consumers on one tile");
+static_assert(kTeams == 1 || (kSplits == 1 && kRole != kScatter),
+              "split K and the sender need all consumers on one tile");
 static_assert(kRole != kScatter || kHeldBoxes > 0 || kSlots == kStrips * kBoxesPerStrip,
               "a sent tile is held or staged whole, so that a busy link stalls no consumer");
 static_assert(kTeamWarps % kSplits == 0, "each split totals as many warps");

@@ -18,8 +18,8 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
     const int team = kTeams > 1 ? warp / kTeamWarps : 0, team_warp = warp % kTeamWarps;
     int steps = k_steps(arguments);
     const Seat seat = Seat::mine();
-    ResultWriter writer{arguments, shared, shared.boxes[warp],
-                        team, team_warp, has_bad_offsets(arguments)};
+    ResultWriter writer{arguments, shared, shared.boxes[warp], team_warp,
+                        has_bad_offsets(arguments)};
     Accumulators accumulators;
     Cursor cursor;
     cursor.skip(team * steps);
@@ -41,7 +41,7 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
             if constexpr (kHasBias) bias.fetch(arguments.epilogue, tile, team_warp);
         };
         trace_start(team_warp == 0, index, kMultiplying);
-        add_leaves<kOwnLeaves>(accumulators[0], 0, [&](int leaf) {
+        add_leaves(accumulators[0], [&](int leaf) {
             auto if_last = [&](Tile current) {
                 if (leaf == kOwnLeaves - 1) late(current);
             };
@@ -83,6 +83,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClus
             if (elect_one()) run_loader(arguments, shared);
         } else if (kHasScales && warp == 3) {
             if constexpr (kHasScales) run_scale_loader(arguments, shared);
+        } else if constexpr (kLooksAhead) {
+            if (warp == 2 && elect_one()) run_prefetcher(arguments, shared);
         } else if constexpr (kRole == kGather) {
             run_pusher(arguments.tables);
         } else if constexpr (kRole == kScatter) {

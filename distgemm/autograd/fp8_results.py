@@ -41,7 +41,10 @@ def refuse_gradients(spec: Spec, tensors: Tensors) -> None:
 
 def apply_as(dtype: torch.dtype, spec: Spec, tensors: Tensors, group: Group | None) -> list[Any]:
     """Pre-activations, what was gathered, and the sum beside a norm stay wide."""
-    count = 1 if ACTIVATIONS[spec.activation].gated else len(having("b", spec, tensors))
+    if spec.eps is not None and not spec.invariant:
+        summed, values, scale = apply(spec._replace(out_dtype=dtype), tensors, group)
+        return [summed, Quantized(values, scale)]
+    count = 1 if ACTIVATIONS[spec.activation].gated else len(having("b", spec, tensors)) or 1
     if count == 1 and not spec.invariant and _has_whole_rows(spec, tensors):
         values, scale, *others = apply(spec._replace(out_dtype=dtype), tensors, group)
         return [Quantized(values, scale), *others]
@@ -53,9 +56,11 @@ def apply_as(dtype: torch.dtype, spec: Spec, tensors: Tensors, group: Group | No
 
 def _has_whole_rows(spec: Spec, tensors: Tensors) -> bool:
     """Whether each launch completes whole rows of one matrix, as the kernel's epilogue needs."""
-    a, b, *_ = tensors
-    if spec.sparse_shapes or spec.return_preactivations or b.dim() != 2 or a.dim() < 2:
+    a = tensors[0]
+    if spec.sparse_shapes or spec.return_preactivations or a.dim() < 2:
         return False
     if spec.operation == "all_gather_gemm":
         return spec.gather == "a" and spec.dim not in (-1, a.dim() - 1)
-    return spec.operation == "gemm"
+    if spec.operation == "grouped_gemm":
+        return (a.dim(), tensors[1].dim()) == (2, 3)
+    return spec.operation == "gemm" and tensors[1].dim() == 2

@@ -124,9 +124,21 @@ class GemmArguments(ctypes.Structure):
             *_all(c_uint64, "a_policy b_policy"),
             *_all(c_int, "k_blocks a_batched b_batched tiles tile_rows tile_columns"),
             ("panel_ends", c_int * MAX_PANELS),
-            *_all(c_int, "band prefetched_steps"),
+            *_all(c_int, "band prefetched_steps lookahead a_readers b_readers"),
         ]
     )
+
+
+class AmpereArguments(ctypes.Structure):
+    _fields_ = [
+        ("a", Matrix),
+        *_all(Matrix * MAX_PANELS, "b d"),
+        ("epilogue", Epilogue),
+        ("tables", Tables),
+        *_all(c_int, "depth k_blocks is_plain tiles tile_rows tile_columns"),
+        ("panel_ends", c_int * MAX_PANELS),
+        ("band", c_int),
+    ]
 
 
 class BeginArguments(ctypes.Structure):
@@ -161,7 +173,7 @@ class ExchangeArguments(ctypes.Structure):
     _fields_ = [
         ("control", _Pointer),
         ("epilogue", Epilogue),
-        *_all(Matrix, "source result weight normed"),
+        *_all(Matrix, "source result weight normed normed_scale"),
         ("inbox", _Pointer),
         *_all(_Pointer * MOST_RANKS, "outboxes announcements"),
         ("first_rows", c_int * (MOST_RANKS + 1)),

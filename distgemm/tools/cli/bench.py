@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -50,7 +51,13 @@ def bench(
     alpha: Annotated[float, typer.Option(help="Scales the product.")] = 1.0,
     beta: flags.Beta = 0.0,
     bias: flags.Bias = False,
-    activation: flags.Activation = None,
+    activations: Annotated[
+        list[str] | None,
+        typer.Option("--activation", help=f"{flags.ACTIVATION_NAMES}; may be repeated."),
+    ] = None,
+    invariant: Annotated[
+        bool, typer.Option("--invariant", help="With invariant=True, beside the ordinary call.")
+    ] = False,
     schedule: flags.Schedule = "auto",
     backend: flags.Backend = None,
     ranks: flags.Ranks = None,
@@ -58,6 +65,10 @@ def bench(
     iterations: flags.Iterations = None,
     warmup_iterations: flags.WarmupIterations = None,
     rounds: flags.Rounds = 5,
+    turn_seconds: Annotated[
+        float | None,
+        typer.Option(min=0.001, max=60, help="Of timed calls in a round, after as many untimed."),
+    ] = None,
     json: Annotated[
         Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Save the results.")
     ] = None,
@@ -105,12 +116,14 @@ def bench(
         alpha=alpha,
         beta=beta,
         bias=bias,
-        activation=activation,
+        invariant=invariant,
         groups=groups[0] if groups and op == "experts" else 0,
         top_k=top_k,
         backward=backward,
     )
     cases = flags.in_groups(cases, groups or [], skew)
+    if activations:
+        cases = [replace(case, activation=name) for name in activations for case in cases]
     flags.check_rig(rig, cases, gpus)
     if trace is not None and (len(cases) > 1 or cases[0].op not in COLLECTIVES):
         raise ValueError(f"--trace needs one shape and one --op of {', '.join(COLLECTIVES)}")
@@ -120,8 +133,8 @@ def bench(
     from ..bench import job
     from ..bench.timing import Effort
 
-    effort = Effort(iterations, warmup_iterations, rounds)
-    if not (gpus or m or n or k or shape or suite):
-        effort = Effort(iterations, warmup_iterations, rounds, _FIRST_LOOK_SECONDS)
+    if not (turn_seconds or gpus or m or n or k or shape or suite):
+        turn_seconds = _FIRST_LOOK_SECONDS
+    effort = Effort(iterations, warmup_iterations, rounds, turn_seconds or Effort.seconds)
     if not job.run(cases, effort, rig, backend, json, trace):
         raise typer.Exit(1)
