@@ -3,9 +3,10 @@
 The cases share few launches, because a rank takes ten seconds to import transformers.
 """
 
-from importlib.util import find_spec
+from importlib.metadata import distributions
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.jobs import Job
 from tests.programs import (
@@ -23,14 +24,16 @@ from tests.programs import (
 GRADIENTS = ["gathers", "reductions", "lists", "autocast", "bad_arguments", "compiled"]
 PRETRAINED = {"SMOLLM": "HuggingFaceTB/SmolLM2-135M-Instruct", "PYTHIA": "EleutherAI/pythia-70m"}
 LONG = {"timeout": 590}
-NEEDS = dict.fromkeys(["lora", "trainer_resumes", "fine_tuning"], "peft")
+NEEDS = dict.fromkeys(["lora", "trainer_resumes", "fine_tuning"], "peft>=0.22")
 NEEDS |= dict.fromkeys(["taking_over", "trainer", "accelerator"], "accelerate")
 
 
 def where_installed(cases):
     def marks(case):
-        package = NEEDS.get(case.name, "torch")
-        return [] if find_spec(package) else [pytest.mark.skip(reason=f"needs {package}")]
+        needed = Requirement(NEEDS.get(case.name, "pytest"))
+        found = next(iter(distributions(name=needed.name)), None)
+        is_met = found is not None and found.version in needed.specifier
+        return [pytest.mark.skipif(not is_met, reason=f"needs {needed}")]
 
     return [case._replace(marks=[*case.marks, *marks(case.values[0])]) for case in cases]
 
