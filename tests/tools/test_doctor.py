@@ -41,7 +41,7 @@ def test_it_starts_its_own_ranks_and_saves_a_report(tmp_path):
     checks = ("versions", "launcher", "ranks", "topology", "links", "races")
     assert statuses(path) == dict.fromkeys(checks, "ok") | {"GPUs": "warning"}
     assert "2 of 2 patterns" in job.stdout
-    assert job.stdout.count("100 operations of 30 kinds were exact") == 1
+    assert job.stdout.count("100 operations of 42 kinds were exact") == 1
     assert "hunter2" not in path.read_text()
 
 
