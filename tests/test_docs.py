@@ -20,7 +20,7 @@ from tests.ranks import ROOT
 
 TOOLS = ROOT / "docs" / "tools.md"
 COMMANDS = [
-    found.partition(" #")[0].strip()
+    found.partition(" #")[0].strip(" &")
     for page in PAGES
     for block in blocks(page, "sh")
     for found in re.findall(r"\bdistgemm (.*)", block)
