@@ -1,6 +1,7 @@
 """Checks that `parallelize` shards the experts of transformers' models, on 2 or 4 ranks."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -76,10 +77,13 @@ def checkpointed_and_compiled(group, numbers):
 
 def in_fp8(group, numbers):
     x = torch.randn(1, 20, 96, generator=numbers.generator, device=group.device)
-    for family in "mixtral", "gpt_oss":
+    for family, scaling in itertools.product(("mixtral", "gpt_oss"), ("tensor", "row", "128x128")):
         plain = tiny(family, group)
         model = dg.nn.parallelize(copy.deepcopy(plain), group)
-        dg.nn.quantize_weights(model, "128x128")
+        state = dg.nn.full_state_dict(dg.nn.quantize_weights(model, scaling))
+        for buffer in model.model.layers[1].mlp.experts.buffers():
+            buffer.zero_()
+        model.load_state_dict(state)
         with torch.no_grad():
             result, expected = (m.model.layers[1].mlp(x)[0] for m in (model, plain))
         assert 0 < (result - expected).norm() < 0.1 * expected.norm()
