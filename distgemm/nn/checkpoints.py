@@ -48,7 +48,7 @@ def load_safetensors(model: nn.Module, path: str | os.PathLike[str]) -> None:
         _materialise(model, device)
         quantized = fp8_checkpoints.weights_in(model)
         for key, tensor in model.state_dict(keep_vars=True).items():
-            if key not in stored or not tensor.numel():
+            if key not in stored or not (key in quantized or local(tensor).numel()):
                 continue
             source, scale = stored[key], scales.get(key)
             if isinstance(tensor, DTensor) and not isinstance(source, DTensor):

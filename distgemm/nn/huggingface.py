@@ -9,10 +9,12 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
+from .. import functional
 from ..runtime.group import Group
 from ..spec.dtypes import is_fp8
 from .forward import layout_of
-from .parameters import OnGroup, gather_state
+from .graph import Kind, mark
+from .parameters import OnGroup, gather_state, local
 from .randomness import shared_randomness
 from .rehearsal import meta_copy
 from .trainer import prepare_trainer
@@ -103,6 +105,9 @@ def announce(model: nn.Module, group: Group) -> None:
         pretrained.generate = _Generate(pretrained, group)
     if group.size > 1:
         prepare_trainer()
+        hooks = pretrained.base_model._forward_hooks.values()
+        if not any(isinstance(hook, _EveryHead) for hook in hooks):
+            pretrained.base_model.register_forward_hook(_EveryHead(group))
     if pretrained._device_mesh is None and pretrained._tp_size is None:
         shared, own = pretrained.config, copy.copy(pretrained.config)  # another model may have it
         for module in pretrained.modules():
@@ -114,6 +119,24 @@ def announce(model: nn.Module, group: Group) -> None:
         saving = _Saving(group)
         pretrained.gather_sharded_state_dict_for_save = saving.gather
         pretrained.barrier_after_gathered_checkpoint_save = saving.wait
+
+
+class _EveryHead(OnGroup):
+    """A forward hook that joins the attention weights which `output_attentions` has recorded."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    def __call__(self, base: Any, _arguments: object, output: Any) -> None:
+        if recorded := getattr(output, "attentions", None):
+            heads = base.config.get_text_config().num_attention_heads
+            output["attentions"] = tuple(self._joined(weights, heads) for weights in recorded)
+
+    def _joined(self, weights: torch.Tensor | None, heads: int) -> Any:
+        if weights is None or weights.shape[1] * self.group.size != heads:
+            return weights  # of an attention that the plan left whole
+        joined = functional.all_gather(weights, self.group, 1, sizes=self.group.split(heads))
+        return mark(joined, Kind.WHOLE, Kind.PART, weights)
 
 
 class _Saving(OnGroup):
@@ -172,7 +195,12 @@ def converted(
     config = LoadStateDictConfig(weight_mapping=mapping, dtype=pretrained.dtype)
     report, _ = convert_and_load_state_dict_in_model(twin, dict(stored), config)
     pretrained._adjust_missing_and_unexpected_keys(report)
-    state = {key: value for key, value in twin.state_dict().items() if not value.is_meta}
+    # Nothing is loaded into an empty shard, such as that of a rank without experts.
+    state = {
+        key: value
+        for key, value in twin.state_dict().items()
+        if not value.is_meta or not local(value).numel()
+    }
     extra = {key: stored.get(key, torch.empty(0)) for key in report.unexpected_keys}
     misfits = {key: torch.empty(shape, device="meta") for key, shape, _ in report.mismatched_keys}
     return state | extra | misfits
