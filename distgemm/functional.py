@@ -13,7 +13,7 @@ from .autograd.replicas import shard as shard
 from .autograd.replicas import sum_gradient as sum_gradient
 from .errors import MismatchError
 from .ops.expert_mlps import Experts
-from .ops.experts import check_inputs
+from .ops.experts import check_inputs, refuse_invariant
 from .ops.local import OFFSETS_RULE
 from .ops.routing import nearest_experts
 from .ops.table import LOCAL
@@ -337,6 +337,7 @@ def replicated_experts(
 def _checked_experts(
     x: torch.Tensor, indices: torch.Tensor, weights: torch.Tensor, experts: Experts, group: Group
 ) -> tuple[torch.Tensor, Experts]:
+    refuse_invariant(group)
     x, inward, down = autocast([x, experts.inward, experts.down])
     experts = experts._replace(inward=inward, down=down)
     if not torch.compiler.is_compiling():

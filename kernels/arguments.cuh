@@ -134,6 +134,10 @@ struct GemmArguments {
     int panel_ends[kMaxPanels];
     int band;              // rows that are swept together
     int prefetched_steps;  // of b: in a gather while its first tile waits, else during the launch
+    // With groups. The grouped dimension's i-th row is row `indices[i]` of `indexed`.
+    Matrix indexed;
+    const int* indices;
+    const float* row_weights;  // multiply the result, after its activation
 };
 
 struct BeginArguments {
@@ -208,9 +212,9 @@ struct CastArguments {
 
 struct SortArguments {
     const u8* indices;
-    int *sorted, *order, *ends, *places;
+    int *sorted, *order, *ends, *places, *tokens;
     int* counts;  // [chunks, experts + 1]
-    int routes, experts;
+    int routes, experts, choices;
     int is_wide;  // whether the indices have 64 bits
 };
 

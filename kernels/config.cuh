@@ -5,10 +5,13 @@
 enum Role { kLocal, kGather, kScatter };
 enum Form { kDense, kScaled, kBlockScaled, kSparse };  // the scaled ones are FP8
 enum Grouping { kUngrouped, kGroupsOfRows, kGroupsOfDepth };
+enum Indexed { kUnindexed, kIndexedA, kIndexedB };  // see indexed.cuh
 
 constexpr Role kRole = DG_ROLE;
 constexpr Form kForm = Form(DG_FORM);
 constexpr Grouping kGrouping = Grouping(DG_GROUPING);
+constexpr Indexed kIndexed = Indexed(DG_INDEXED);
+constexpr bool kWeighsRows = DG_WEIGHS_ROWS;
 constexpr bool kHasScales = kForm == kScaled || kForm == kBlockScaled;
 constexpr Type kOutput = DG_OUTPUT;  // in a scatter, the type that is sent
 constexpr Activation kActivation = DG_ACTIVATION;
@@ -87,6 +90,8 @@ static_assert(!kTransposed || (kSplits == 1 && kStoredColumns % 64 == 0),
 static_assert(!kHasScales || kStrips == 1, "partial sums take the registers of a second strip");
 static_assert(kGrouping == kUngrouped || (kTeams == 1 && kSplits == 1 && kRole == kLocal),
               "only the loader knows a group's tiles");
+static_assert(kIndexed == kUnindexed || (kIndexed == kIndexedA ? kClusterN : kClusterM) == 1,
+              "only TMA can multicast");
 static_assert(kProducerRegisters + kConsumers * kConsumerRegisters <= 512, "setmaxnreg would hang");
 static_assert(kTeams == 1 || kSplits == 1, "split K needs all consumers on one tile");
 static_assert(kRole != kScatter || kHeldBoxes > 0 || kSlots == kStrips * kBoxesPerStrip,

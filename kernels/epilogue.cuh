@@ -55,6 +55,21 @@ struct Bias {
     }
 };
 
+// Those of a thread's two rows, such as a router gives its tokens.
+struct RowWeights {
+    float upper, lower;
+
+    DG_INLINE void fetch(const GemmArguments& arguments, const Tile& tile, int team_warp) {
+        const int row = tile.row + strip_row(team_warp, 0) + lane() / 4;
+        upper = row < tile.end ? arguments.row_weights[row] : 0;
+        lower = row + 8 < tile.end ? arguments.row_weights[row + 8] : 0;
+    }
+
+    DG_INLINE float times(int i, float value) const {
+        return kWeighsRows ? value * (i / 2 % 2 ? lower : upper) : value;
+    }
+};
+
 DG_INLINE void add_transposed_c(float (&strip)[kStripColumns / 2], const Epilogue& epilogue,
                                 int top, const Tile& tile, int team_warp) {
     const Matrix& c = epilogue.c;
@@ -189,7 +204,8 @@ struct ResultWriter {
         if (kRole != kScatter && lane() == 0) wait_stores_read<0>();
     }
 
-    DG_INLINE void write(Accumulators& accumulators, const Bias& bias, const Tile& tile) {
+    DG_INLINE void write(Accumulators& accumulators, const Bias& bias, const RowWeights& weights,
+                         const Tile& tile) {
         const Epilogue& epilogue = arguments.epilogue;
         const float alpha = spoils ? __uint_as_float(0x7fffffff) : epilogue.alpha;
         if (kRole != kScatter && alpha != 1) {  // a scatter's epilogue follows its sums
@@ -213,9 +229,12 @@ struct ResultWriter {
                 auto gate = [&](int i) { return values[i]; };
                 auto up = [&](int i) { return values[kStripColumns / 4 + i]; };
                 if constexpr (kKeepsPreactivations) write_to(1, gate), write_to(2, up);
-                write_to(0, [&](int i) { return activate(kActivation, gate(i)) * up(i); });
+                write_to(0, [&](int i) {
+                    return weights.times(i, activate(kActivation, gate(i)) * up(i));
+                });
             } else {
-                write_to(tile.panel, [&](int i) { return activate(kActivation, values[i]); });
+                write_to(tile.panel,
+                         [&](int i) { return weights.times(i, activate(kActivation, values[i])); });
             }
         }
     }

@@ -1,9 +1,11 @@
 // The persistent, warp-specialised Hopper GEMM.
 //
 // Warpgroup 0 produces. Warp 0 loads, and with FP8 warp 3 loads the scales. In a gather the others
-// may push the shard; in a scatter warp 1 sends, and the others add what has arrived. The other
-// warpgroups consume: they multiply, and write or stage the tiles.
+// may push the shard; in a scatter warp 1 sends, and the others add what has arrived. Warps 1
+// and 2 load an indexed operand. The other warpgroups consume: they multiply, and write or stage
+// the tiles.
 #include "epilogue.cuh"
+#include "indexed.cuh"
 #include "leaves.cuh"
 #include "loader.cuh"
 #include "mainloop.cuh"
@@ -34,11 +36,13 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
         if constexpr (kTeams > 1) shared.turn_granted[team].wait(parity ^ (team == 0));
         Tile tile;
         Bias bias;
+        RowWeights weights;
         auto early = [&](int box) { writer.write_held_box(box); };
         auto late = [&](Tile current) {
             if (kTeams > 1 && lane() == 0) shared.turn_granted[(team + 1) % kTeams].arrive();
             tile = current;
             if constexpr (kHasBias) bias.fetch(arguments.epilogue, tile, team_warp);
+            if constexpr (kWeighsRows) weights.fetch(arguments, tile, team_warp);
         };
         trace_start(team_warp == 0, index, kMultiplying);
         add_leaves<kOwnLeaves>(accumulators[0], 0, [&](int leaf) {
@@ -54,7 +58,7 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
         if constexpr (kTeams > 1) cursor.skip(steps);
         if constexpr (kSplits > 1) total_splits(accumulators, shared, team_warp, seat, parity);
         if constexpr (kLeaves == 8) round_leaf(accumulators[0]);  // as a two-shot total is
-        if (seat.owns(team_warp)) writer.write(accumulators, bias, tile);
+        if (seat.owns(team_warp)) writer.write(accumulators, bias, weights, tile);
         trace_end(team_warp == 0, index, kWriting, tile.row, tile.column);
     }
     writer.finish();
@@ -83,6 +87,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClus
             if (elect_one()) run_loader(arguments, shared);
         } else if (kHasScales && warp == 3) {
             if constexpr (kHasScales) run_scale_loader(arguments, shared);
+        } else if constexpr (kIndexed != kUnindexed) {
+            if (warp < 3) run_row_loader(arguments, shared, warp - 1);
         } else if constexpr (kRole == kGather) {
             run_pusher(arguments.tables);
         } else if constexpr (kRole == kScatter) {

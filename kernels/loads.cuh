@@ -78,8 +78,8 @@ struct TileLoads {
         const int panel = kGated ? 0 : tile.panel;
         const u32 of_b =
             b.aim(arguments.b[panel], (1 + panel) * sizeof(Operand), tile.column, seat.m);
-        bytes = a.aim(arguments.a, 0, tile.row, seat.n) +
-                (kForm == kSparse ? kBytesOfB : of_b << kGated);
+        bytes = (kIndexed == kIndexedA ? 0 : a.aim(arguments.a, 0, tile.row, seat.n)) +
+                (kIndexed == kIndexedB ? 0 : kForm == kSparse ? kBytesOfB : of_b << kGated);
     }
 
     DG_INLINE const TensorMap& map_at(int offset) const {
@@ -89,6 +89,7 @@ struct TileLoads {
 
     template <class Fetch>
     DG_INLINE void for_each_a_box(const Tile& tile, int k, Fetch fetch) const {
+        if constexpr (kIndexed == kIndexedA) return;
         a.for_each_box(
             tile.row, k, arguments.a_batched ? tile.batch : 0, seat.n,
             [&](int map, int offset, Coordinates at) { fetch(map_at(map), offset, at, map >= 0); });
@@ -97,7 +98,7 @@ struct TileLoads {
     template <class Fetch>
     DG_INLINE void for_each_b_box(const Tile& tile, int k, Fetch fetch) const {
 #pragma unroll
-        for (int half = 0; half < (kGated ? 2 : 1); ++half) {
+        for (int half = 0; half < (kIndexed == kIndexedB ? 0 : kGated ? 2 : 1); ++half) {
             const bool batched = arguments.b_batched >> (kGated ? half : tile.panel) & 1;
             b.for_each_box(tile.column, k, batched ? tile.batch : 0, seat.m,
                            [&](int map, int offset, Coordinates at) {

@@ -19,6 +19,7 @@ DG_INLINE void multiply(Accumulators& accumulators, Shared& shared, Cursor& curs
     BlockScales scales;
     auto await_stage = [&] {
         shared.stage_filled[cursor.stage].wait(cursor.parity);
+        if constexpr (kIndexed != kUnindexed) fence_async_shared();  // wgmma reads as TMA does
         scales.read(shared, cursor.stage, team_warp);
     };
     auto run_step = [&](int step, bool accumulate) {

@@ -1,7 +1,7 @@
 // Shared memory, and the barriers between a CTA's warps.
 //
 //   barrier            signalled by                      awaited by
-//   stage_filled       TMA, and any blocks' scales       consumers
+//   stage_filled       TMA, any scales or indexed rows   consumers
 //   stage_emptied      consumers of all sharing CTAs     loader
 //   scales_filled      a tile's scales                   consumers
 //   scales_emptied     consumers                         the warp that loads scales
@@ -62,7 +62,8 @@ struct Shared {
     volatile u32 all_loaded;
 
     DG_INLINE void init() {
-        for (Barrier& barrier : stage_filled) barrier.init(kForm == kBlockScaled ? 1 + 32 : 1);
+        constexpr int kCopyingWarps = (kForm == kBlockScaled) + 2 * (kIndexed != kUnindexed);
+        for (Barrier& barrier : stage_filled) barrier.init(1 + 32 * kCopyingWarps);
         for (Barrier& barrier : stage_emptied) barrier.init(kTeamWarps * kSharers);
         for (int team = 0; kTeams > 1 && team < kTeams; ++team) turn_granted[team].init(kTeamWarps);
         for (int batch = 0; kRole == kScatter && batch < kBatches; ++batch) {

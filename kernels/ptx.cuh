@@ -63,7 +63,7 @@ struct Barrier {
                      : "memory");
     }
 
-    // Arrives once this thread's `load_word_async`s have landed.
+    // Arrives once this thread's asynchronous words and vectors have landed.
     DG_INLINE void arrive_after_words() {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                      : "memory");
@@ -145,6 +145,17 @@ DG_INLINE void load_word_async(void* target, const u8* source, bool zero_instead
                  "l"(source), "r"(zero_instead ? 0 : 4)
                  : "memory");
 }
+
+// Of 16 bytes. L2 fetches the next K block along with it.
+DG_INLINE void load_vector_async(u32 target, const u8* source, bool zero_instead) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %2, 0;"
+        "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p; }" ::"r"(target),
+        "l"(source), "r"(int(zero_instead))
+        : "memory");
+}
+
+DG_INLINE void wait_for_async_loads() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DG_INLINE void tma_prefetch(const TensorMap& map, Coordinates at) {
     asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),

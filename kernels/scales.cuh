@@ -14,7 +14,10 @@ constexpr bool kNarrowBlocks = kForm == kBlockScaled && !kWideBlocks;
 // Where a tile's `index`-th scales lie, at the start of K.
 DG_INLINE const u8* row_scale(const GemmArguments& arguments, const Tile& tile, int index) {
     const Matrix& scales = arguments.a_scale;
-    return scales.at(min(tile.row + index, scales.rows - 1), 0, tile.batch);
+    if constexpr (kIndexed == kIndexedA)
+        return scales.at(arguments.indices[min(tile.row + index, arguments.grouped_extent - 1)], 0);
+    else
+        return scales.at(min(tile.row + index, scales.rows - 1), 0, tile.batch);
 }
 
 DG_INLINE const Matrix& column_scales(const GemmArguments& arguments, const Tile& tile, int index) {

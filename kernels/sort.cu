@@ -68,6 +68,7 @@ extern "C" __global__ void __launch_bounds__(DG_THREADS)
             if (ahead == 0) next[bin] = place + __popc(alike);
             arguments.places[route] = bin < arguments.experts ? place : -1;
             arguments.order[place] = route;
+            arguments.tokens[place] = route / arguments.choices;
             arguments.sorted[place] = bin;
         }
     }

@@ -125,6 +125,8 @@ class GemmArguments(ctypes.Structure):
             *_all(c_int, "k_blocks a_batched b_batched tiles tile_rows tile_columns"),
             ("panel_ends", c_int * MAX_PANELS),
             *_all(c_int, "band prefetched_steps"),
+            ("indexed", Matrix),
+            *_all(_Pointer, "indices row_weights"),
         ]
     )
 
@@ -196,8 +198,8 @@ class CastArguments(ctypes.Structure):
 
 class SortArguments(ctypes.Structure):
     _fields_ = [
-        *_all(_Pointer, "indices sorted order ends places counts"),
-        *_all(c_int, "routes experts is_wide"),
+        *_all(_Pointer, "indices sorted order ends places tokens counts"),
+        *_all(c_int, "routes experts choices is_wide"),
     ]
 
 

@@ -29,13 +29,13 @@ def suits(indices: torch.Tensor, experts: int) -> bool:
 
 
 def sort(indices: torch.Tensor, experts: int) -> list[torch.Tensor]:
-    """In int32: the sorted experts, each row's route, each expert's end, and each route's row."""
+    """As `sort_by_torch` in ops/routing.py, all in int32."""
     indices, routes = indices.contiguous(), indices.numel()
     device, chunks = get_device(indices.device.index), -(-routes // _CHUNK)
-    shapes = routes, routes, experts, indices.shape, chunks * (experts + 1)
+    shapes = routes, routes, experts, indices.shape, routes, chunks * (experts + 1)
     results = [indices.new_empty(shape, dtype=torch.int32) for shape in shapes]
     addresses = (tensor.data_ptr() for tensor in (indices, *results))
-    fields = SortArguments(*addresses, routes, experts, indices.dtype == torch.int64)
+    fields = SortArguments(*addresses, routes, experts, indices.shape[1], indices.itemsize == 8)
     with device.current():
         for kernel in _load(device):
             Launch(fields).configure(kernel, chunks)()

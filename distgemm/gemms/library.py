@@ -17,6 +17,8 @@ def multiply(
 ) -> None:
     """Every call names its `out`, which keeps autocast from changing the types."""
     encoding = epilogue.encoding
+    if encoding.indexed:
+        a, bs, encoding = _picked(a, bs, encoding)
     if encoding.compressed:
         bs = [expand(blocks, *b.shape) for blocks, b in zip(encoding.compressed, bs, strict=True)]
     scaled = encoding.a_scale is not None
@@ -34,6 +36,21 @@ def multiply(
         form(a, b, product, encoding.of_panels([index]) if scaled else encoding, epilogue.leaves)
     if not direct:
         epilogue.apply(products, outputs)
+
+
+def _picked(
+    a: torch.Tensor, bs: Sequence[torch.Tensor], encoding: Encoding
+) -> tuple[torch.Tensor, Sequence[torch.Tensor], Encoding]:
+    """A library reads no rows by index, so it needs their copy."""
+    assert encoding.indexed is not None
+    operand, rows, indices = encoding.indexed
+    if encoding.a_scale is not None:
+        values = rows.view(torch.uint8).index_select(0, indices).view(rows.dtype)
+        return values, bs, encoding._replace(a_scale=encoding.a_scale.index_select(0, indices))
+    picked = rows.index_select(0, indices)
+    if operand == "b":
+        return a, [picked], encoding
+    return picked if bs[0].dim() == 3 else picked.T, bs, encoding
 
 
 def _grouped_product(

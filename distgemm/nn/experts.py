@@ -10,6 +10,7 @@ from torch.distributed.tensor import Shard
 
 from ..functional import mixture_of_experts
 from ..ops.expert_mlps import Experts
+from ..ops.experts import refuse_invariant
 from ..runtime.group import Group, check_group
 from ..spec.activations import GATED
 from ..spec.spec import check_choice
@@ -65,6 +66,7 @@ class MixtureOfExperts(ParallelModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         check_group(group)
+        refuse_invariant(group)
         super().__init__()
         inward = num_experts, intermediate_size, hidden_size
         if not all(isinstance(size, int) and size > 0 for size in inward):

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from ..errors import MismatchError
+from ..ops.experts import refuse_invariant
 from ..runtime.group import Group, check_group
 from . import blocks, expert_modules, huggingface, randomness, sequence
 from .forward import Layout, embedding, install, layout_of, linear
@@ -165,6 +166,7 @@ def _steps(
     modules = dict(model.named_modules(remove_duplicate=False))
     for name, word in styles.items():
         if word == expert_modules.STYLE and not (name in modules and layout_of(modules[name])):
+            refuse_invariant(group)
             placements = expert_modules.placements(name, modules.get(name))
             layout = Layout(group, mesh, is_column=False, whole_features=True, name=name)
             yield name, _Step(modules[name], placements, layout)

@@ -22,7 +22,7 @@ _WORD = torch.bfloat16
 
 
 class AllGather(Operands):
-    any_dtype = "x"
+    any_dtype = ("x",)
 
     def check(self) -> None:
         dim = check_dim(self.spec.dim, self.a.dim(), "x")

@@ -7,11 +7,9 @@ import torch
 
 from ..gemms.quantization import quantize
 from ..runtime.group import Group
-from ..runtime.runtime import run_locally
-from ..spec.dtypes import name_of
 from ..spec.epilogue import activate
-from ..spec.spec import Spec, describe
-from .local import GroupedGemm
+from ..spec.spec import Spec
+from . import routed_gemm
 from .routing import Routes
 
 Tensors = Sequence[torch.Tensor]
@@ -48,15 +46,6 @@ class Experts(NamedTuple):
         return self.activation(*products).to(products[0].dtype)
 
 
-class _WithoutPadding(GroupedGemm):
-    """Leaves the rows of other ranks' routes unwritten. `sizes` is how many others are likely."""
-
-    def check(self) -> None:
-        super().check()
-        assert self.spec.sizes is not None
-        self.encoding = self.encoding._replace(likely_rows=self.spec.sizes[0])
-
-
 class Mlps:
     """The experts, and the routes to them. `indices` count all ranks' experts.
 
@@ -74,20 +63,21 @@ class Mlps:
         self._experts, self._routes, self._group, self._record = experts, routes, group, record
 
     def _multiply(
-        self, a: torch.Tensor, bs: Tensors, keeps: bool = False, **keywords: Any
+        self, a: torch.Tensor, bs: Tensors, keeps: bool = False, tokens: str = "", **keywords: Any
     ) -> Tensors:
-        options: dict[str, Any] = {"return_preactivations": keeps}
-        b, offs = bs if len(bs) > 1 else bs[0], [("offs", self._routes.ends)]
-        if "b_scale" in keywords and len(bs) == 1:
-            (keywords["b_scale"],) = keywords["b_scale"]
-        if self._record is not None:
-            return self._record(*describe("grouped_gemm", a, b, keywords, options, offs), None)
-        share = self._routes.places.numel() * len(self._experts.down) // self._experts.total
-        options["sizes"] = (max(1, share),)
-        spec, tensors = describe("grouped_gemm", a, b, keywords, options, offs)
-        runtime = self._group.runtime
-        backend = runtime.backend_for(name_of(a.dtype))
-        return run_locally(_WithoutPadding, spec, tensors, backend, runtime.transport.sms)
+        """As `routed_gemm.multiply`."""
+        experts, routes = self._experts, self._routes
+        if self._record is None:
+            share = len(experts.down) / experts.total
+            return routed_gemm.multiply(
+                a, bs, routes, self._group, keeps=keeps, tokens=tokens, share=share, **keywords
+            )
+        if tokens and experts.scales:
+            a = routes.spread(a.view(torch.uint8)).view(a.dtype)
+            keywords["a_scale"] = routes.spread_scales(keywords["a_scale"])
+        elif tokens:
+            a = routes.spread(a)
+        return self._record(*routed_gemm.described(a, bs, routes, keeps, keywords), None)
 
     def _one_hot(self, dtype: torch.dtype) -> torch.Tensor:
         """A product with it picks each route's bias, and its gradient needs no atomics."""
@@ -95,19 +85,20 @@ class Mlps:
         every = torch.arange(len(self._experts.down), dtype=own.dtype, device=own.device)
         return (own[:, None] == every).to(dtype)
 
-    def _spread(self, x: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any]]:
-        """A row for each route, and the keywords of their inward product."""
-        experts, routes = self._experts, self._routes
-        if not experts.scales:
-            return routes.spread(x.to(experts.down.dtype)), {}
-        values, scales = quantize(x, experts.input_scaling)
-        keywords = {"a_scale": routes.spread_scales(scales), "b_scale": experts.scales[:-1]}
-        rows = routes.spread(values.view(torch.uint8)).view(values.dtype)
-        return rows, keywords | {"out_dtype": x.dtype}
-
-    def _products(self, rows: torch.Tensor, **keywords: Any) -> Tensors:
+    def _operand(self, x: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any]]:
+        """The tokens as they are multiplied, and the keywords of their inward product."""
         experts = self._experts
-        products = self._multiply(rows, [w.mT for w in experts.panels(experts.inward)], **keywords)
+        if not experts.scales:
+            return x.to(experts.down.dtype), {}
+        values, scales = quantize(x, experts.input_scaling)
+        return values, {"a_scale": scales, "b_scale": experts.scales[:-1], "out_dtype": x.dtype}
+
+    def _inward(self, tokens: torch.Tensor, keeps: bool = False, **keywords: Any) -> Tensors:
+        bs = [weight.mT for weight in self._experts.panels(self._experts.inward)]
+        return self._multiply(tokens, bs, keeps, "a", **keywords)
+
+    def _products(self, tokens: torch.Tensor, **keywords: Any) -> Tensors:
+        experts, products = self._experts, self._inward(tokens, **keywords)
         if not experts.inward_biases:
             return products
         one_hot = self._one_hot(products[0].dtype)
@@ -119,27 +110,29 @@ class Mlps:
     ) -> tuple[torch.Tensor, Tensors]:
         """The result, and with `keeps` the inward products."""
         experts = self._experts
-        rows, keywords = self._spread(x)
+        tokens, keywords = self._operand(x)
+        weighs = self._record is None and routed_gemm.can_weigh(x.dtype, experts.down.dtype)
+        # The first epilogue has fewer columns to weigh, if the activation is its own.
+        weighing = {"weights": weights} if weighs else {}
         if isinstance(experts.activation, str) and not experts.inward_biases:
-            bs = [weight.mT for weight in experts.panels(experts.inward)]
-            keywords["activation"] = experts.activation
-            features, *products = self._multiply(rows, bs, keeps, **keywords)
+            keywords |= {"activation": experts.activation, **weighing}
+            features, *products = self._inward(tokens, keeps, **keywords)
+            keywords = {"out_dtype": x.dtype}
         else:
-            products = [*self._products(rows, **keywords)]
+            products = [*self._products(tokens, **keywords)]
             features = experts.activate(products)
-        del rows
-        keywords = {"out_dtype": x.dtype}
+            keywords = {"out_dtype": x.dtype, **weighing}
         if experts.scales:
             features, keywords["a_scale"] = quantize(features, experts.input_scaling)
             keywords["b_scale"] = experts.scales[-1:]
         (results,) = self._multiply(features, [experts.down.mT], **keywords)
-        return self._routes.collect(results, weights), products if keeps else ()
+        return self._routes.collect(results, None if weighs else weights), products if keeps else ()
 
-    def _gradient_of(self, weight: torch.Tensor, grad: torch.Tensor, rows: torch.Tensor) -> Any:
-        """Laid out like the weight, or autograd would copy it."""
+    def _gradient_of(self, weight: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor) -> Any:
+        """Of a weight as `[experts, features, hidden]`, and laid out like it to save a copy."""
         if weight.stride(1) == 1:
-            return self._multiply(rows.T, [grad])[0].mT
-        return self._multiply(grad.T, [rows])[0]
+            return self._multiply(tokens.T, [rows], tokens="a")[0].mT
+        return self._multiply(rows.T, [tokens], tokens="b")[0]
 
     def _through_activation(
         self, grad: torch.Tensor, products: Tensors, weights: torch.Tensor
@@ -168,20 +161,18 @@ class Mlps:
         """The gradients of `x` and `weights`, and of down, the inward weights and their biases."""
         experts, routes = self._experts, self._routes
         inward, biases = experts.inward, experts.inward_biases
-        rows = self._spread(x)[0] if trains or not kept else x
-        grads = self._spread(grad)[0]
-        (of_features,) = self._multiply(grads, [experts.down])
+        tokens, grad = self._operand(x)[0], self._operand(grad)[0]
+        (of_features,) = self._multiply(grad, [experts.down], tokens="a")
         features, joined, of_weights = self._through_activation(
-            of_features, kept or self._products(rows), weights
+            of_features, kept or self._products(tokens), weights
         )
         of_x, of_experts = None, [None] * (1 + len(inward) + len(biases))
         if trains:
-            of_experts = [self._gradient_of(experts.down, grads, features)]
+            of_experts = [self._gradient_of(experts.down.mT, grad, features).mT]
             parts = joined.tensor_split(len(inward), 1)
             of_experts += [
-                self._gradient_of(w, p, rows) for w, p in zip(inward, parts, strict=True)
+                self._gradient_of(w, tokens, p) for w, p in zip(inward, parts, strict=True)
             ]
-        del rows, grads
         if trains and biases:
             is_own = (routes.experts < len(experts.down))[:, None]
             sums = self._one_hot(joined.dtype).T @ joined.where(is_own, 0)

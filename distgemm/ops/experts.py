@@ -11,15 +11,13 @@ from ..errors import MismatchError
 from ..gemms.hopper.config import default_sent_type
 from ..runtime.group import Group
 from ..runtime.pipeline import Pipeline
-from ..runtime.runtime import run_locally
 from ..runtime.task import Plan
 from ..schedules import slabs
 from ..schedules.program import Chunking, Problem
 from ..spec import signature
 from ..spec.dtypes import DTYPES, is_supported, name_of
-from ..spec.spec import describe
+from . import routed_gemm
 from .expert_mlps import Experts
-from .local import GroupedGemm
 from .routing import Routes, Tokens, pack, packed_width, padded
 
 ACTIVATION = "swiglu"
@@ -41,6 +39,15 @@ class Inputs(NamedTuple):
 
     def check(self, device: torch.device) -> None:
         check_inputs(*self[:3], Experts(self[3:5], self.down, ACTIVATION, len(self.down)), device)
+
+
+def refuse_invariant(group: Group) -> None:
+    if group.invariant:
+        raise ValueError(
+            "experts cannot keep the promise of dg.init(invariant=True): each rank rounds its part "
+            "of a token's sum, so the bits depend on the number of ranks, and the GEMM is chosen "
+            "by the number of tokens; give the experts a group made without invariant=True"
+        )
 
 
 def check_inputs(
@@ -123,7 +130,7 @@ class _Pass:
         self, name: str, inputs: Inputs, group: Group, sizes: Sequence[int], count: int | None
     ) -> None:
         self.runtime = runtime = group.runtime
-        self._inputs, self._sizes = inputs, tuple(sizes)
+        self._inputs, self._group, self._sizes = inputs, group, tuple(sizes)
         try:
             inputs.check(group.device)
         except (TypeError, ValueError) as error:
@@ -135,7 +142,7 @@ class _Pass:
         self.sent = DTYPES[default_sent_type(dtype, dtype) if group.size > 1 else dtype]
         agree(name, *inputs[:2], group, sizes, num_experts=self._experts, slabs=count)
 
-        self._backend = backend = runtime.backend_for(name_of(inputs.x.dtype))
+        backend = runtime.backend_for(name_of(inputs.x.dtype))
         self._count = count or slabs_for(sum(sizes) * self._top_k, self._experts)
         self._count = max(1, min(self._count, max(sizes))) if group.size > 1 else 1
         why = "slabs of tokens, " + ("as asked for" if count else "by the rows of each expert")
@@ -173,22 +180,9 @@ class _Pass:
         return self._inputs.x.new_empty((sum(self._sizes), self._top_k, width))
 
     def multiply(
-        self,
-        a: torch.Tensor,
-        bs: Sequence[torch.Tensor],
-        routes: Routes,
-        preactivations: Sequence[torch.Tensor] = (),
-        dtype: torch.dtype | None = None,
+        self, a: torch.Tensor, bs: Sequence[torch.Tensor], routes: Routes, **options: Any
     ) -> torch.Tensor:
-        """A grouped GEMM on the group's backend and SMs. Two `bs` are a swiglu's."""
-        keywords: dict[str, object] = {"activation": ACTIVATION if len(bs) == 2 else None}
-        keywords["out_dtype"] = dtype
-        if preactivations:
-            keywords["out"] = [torch.empty_like(preactivations[0]), *preactivations]
-        options = {"return_preactivations": bool(preactivations)}
-        b = bs if len(bs) == 2 else bs[0]
-        spec, tensors = describe("grouped_gemm", a, b, keywords, options, [("offs", routes.ends)])
-        return run_locally(GroupedGemm, spec, tensors, self._backend, self.runtime.transport.sms)[0]
+        return routed_gemm.multiply(a, bs, routes, self._group, **options)[0]
 
 
 @torch.no_grad()
@@ -201,9 +195,17 @@ def forward(
     def apply_experts(rows: torch.Tensor, place: slice) -> torch.Tensor:
         tokens, routes = call.unpack(rows)
         own = [whole[place].flatten(0, 1) for whole in kept]
-        hidden = call.multiply(routes.spread(tokens.vector(0)), [gate.mT, up.mT], routes, own)
-        partial = call.multiply(hidden, [down.mT], routes, dtype=call.sent)
-        return routes.collect(partial, tokens.weights)
+        weighs = routed_gemm.can_weigh(x.dtype)
+        hidden = call.multiply(
+            *(tokens.vector(0), [gate.mT, up.mT], routes),
+            tokens="a",
+            activation=ACTIVATION,
+            weights=tokens.weights if weighs else None,
+            keeps=keeps,
+            out=[torch.empty_like(own[0]), *own] if keeps else None,
+        )
+        partial = call.multiply(hidden, [down.mT], routes, out_dtype=call.sent)
+        return routes.collect(partial, None if weighs else tokens.weights)
 
     with group.runtime.turn():
         call = _Pass("MixtureOfExperts", inputs, group, sizes, count)
@@ -232,7 +234,7 @@ def backward(
     def differentiate(rows: torch.Tensor, place: slice) -> torch.Tensor:
         tokens, routes = call.unpack(rows)
         own = [whole[place].flatten(0, 1) for whole in kept]
-        grad_hidden = call.multiply(routes.spread(tokens.vector(0)), [down], routes)
+        grad_hidden = call.multiply(tokens.vector(0), [down], routes, tokens="a")
         hidden, grad_joined, grad_weights = routes.through_gate(
             ACTIVATION, grad_hidden, own, tokens.weights
         )
@@ -241,7 +243,8 @@ def backward(
             routes.unsort(hidden, all_hidden[place])
         partial = rows.new_empty((len(rows), padded(sum(widths))))
         of_x, of_weights = torch.split(partial[:, : sum(widths)], widths, 1)
-        of_x.copy_(routes.collect(call.multiply(grad_joined, [joined], routes, dtype=call.sent)))
+        of_routes = call.multiply(grad_joined, [joined], routes, out_dtype=call.sent)
+        of_x.copy_(routes.collect(of_routes))
         # Such a weight's index was out of range.
         of_weights.copy_(grad_weights.masked_fill_(tokens.weights.isnan(), torch.nan))
         return partial
@@ -256,9 +259,8 @@ def backward(
         grads = []
         if trains_experts:  # over all slabs at once, or each would pass over these gradients
             tokens, routes = call.unpack(rows)
-            spread = routes.spread(tokens.vector(1))
             halves = routes.sort(all_grad_joined).tensor_split(2, 1)
-            grads = [call.multiply(half.T, [spread], routes) for half in halves]
-            spread = routes.spread(tokens.vector(0))
-            grads.append(call.multiply(spread.T, [routes.sort(all_hidden)], routes))
+            grads = [call.multiply(h.T, [tokens.vector(1)], routes, tokens="b") for h in halves]
+            hidden = routes.sort(all_hidden)
+            grads.append(call.multiply(tokens.vector(0).T, [hidden], routes, tokens="a"))
         return [pipeline.finish([grad.flatten(0, 1) for grad in grads]).to(x.dtype), *grads]

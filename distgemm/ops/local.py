@@ -81,7 +81,7 @@ def _batches(a: torch.Tensor, b: torch.Tensor) -> Shape:
 class GroupedGemm(Gemm):
     """Many products in one launch, whose sizes stay on the device."""
 
-    any_dtype = "offs"
+    any_dtype: tuple[str, ...] = ("offs",)
 
     def check(self) -> None:
         a, b, offs = self.a, self.bs[0], self.single("offs")

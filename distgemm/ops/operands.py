@@ -46,7 +46,7 @@ class Operands(Call):
 
     batched = False
     quantizes = False  # whether its epilogue can give an FP8 result
-    any_dtype = ""  # the argument whose dtype the operation checks itself
+    any_dtype: tuple[str, ...] = ()  # the arguments whose dtype the operation checks itself
 
     def __init__(self, spec: Spec, layouts: Sequence[Layout], site: Site) -> None:
         super().__init__(spec, layouts, site)
@@ -103,7 +103,7 @@ class Operands(Call):
     def _argument(self, name: str, layout: Layout) -> torch.Tensor:
         may_be_fp8 = name in ("a", "b") or name.startswith("b[")
         dtype = layout.dtype
-        if not (is_supported(dtype) or (may_be_fp8 and is_fp8(dtype)) or name == self.any_dtype):
+        if not (is_supported(dtype) or (may_be_fp8 and is_fp8(dtype)) or name in self.any_dtype):
             raise TypeError(f"{name} has dtype {dtype}; use one of {', '.join(DTYPES)}")
         if layout.device != self.device:
             raise ValueError(f"{name} is on {layout.device}, but the call runs on {self.device}")

@@ -115,14 +115,15 @@ def _sort(indices: torch.Tensor, experts: int) -> Sequence[torch.Tensor]:
 
 
 def sort_by_torch(indices: torch.Tensor, experts: int) -> Sequence[torch.Tensor]:
-    """The sorted experts, each row's route, each expert's end, and each route's row."""
+    """The sorted experts, each row's route, the ends, each route's row and each row's token."""
     is_own = (indices >= 0) & (indices < experts)
     keys, order = indices.where(is_own, experts).int().flatten().sort(stable=True)
     every = torch.arange(experts, dtype=torch.int32, device=keys.device)
     ends = torch.searchsorted(keys, every, right=True, out_int32=True)
     rows = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
     places = torch.empty_like(rows).scatter_(0, order, rows)
-    return keys, order, ends, places.view(indices.shape).where(is_own, -1).contiguous()
+    places = places.view(indices.shape).where(is_own, -1).contiguous()
+    return keys, order, ends, places, order.int() // indices.shape[1]
 
 
 class Routes:
@@ -133,7 +134,7 @@ class Routes:
     """
 
     def __init__(self, indices: torch.Tensor, experts: int) -> None:
-        self.experts, self._order, self.ends, self.places = _sort(indices, experts)
+        self.experts, self._order, self.ends, self.places, self.tokens = _sort(indices, experts)
 
     def spread(self, vectors: torch.Tensor) -> torch.Tensor:
         """From a row for each token to one for each route."""
@@ -144,14 +145,14 @@ class Routes:
             return rows
         if is_recorded():  # the gradient of a permutation adds nothing atomically
             return self.sort(vectors[:, None].expand(-1, top_k, -1))
-        return vectors.index_select(0, self._order // top_k)
+        return vectors.index_select(0, self.tokens)
 
     def spread_scales(self, scales: torch.Tensor) -> torch.Tensor:
         """The same for FP8 scales, which the GEMM reads fastest by columns."""
-        return scales.T.index_select(1, self._order // self.places.shape[1]).T
+        return scales.T.index_select(1, self.tokens).T
 
     def sort(self, values: torch.Tensor) -> torch.Tensor:
-        """From `[tokens, top_k, width]` to a row for each route."""
+        """From `[tokens, top_k, ...]` to a row for each route."""
         return values.flatten(0, 1).index_select(0, self._order)
 
     def unsort(self, rows: torch.Tensor, out: torch.Tensor) -> None:

@@ -13,6 +13,17 @@ def blocks_in(extent: int, block: int = SCALE_BLOCK) -> int:
     return -(-extent // block)
 
 
+class Indexed(NamedTuple):
+    """Stands for `rows[indices]`, which is a grouped GEMM's `operand`, or the transpose of `a`.
+
+    The indices run along the grouped dimension. An FP8 `a` has the scales of `rows`.
+    """
+
+    operand: str
+    rows: torch.Tensor
+    indices: torch.Tensor
+
+
 class Encoding(NamedTuple):
     """The tuples are empty or have an entry for each `b`.
 
@@ -20,7 +31,7 @@ class Encoding(NamedTuple):
     `[K / 128, N / 128]`, which `scales_columns` makes `[K / 128, N]`. A `compressed` b holds only
     its shape. `offsets` end the groups: of rows if `b` is a batch, and otherwise of K. With
     `likely_rows`, the groups have about so many rows in all, and the rows beyond them need not be
-    written.
+    written. An `indexed` operand holds only its shape too.
     """
 
     a_scale: torch.Tensor | None = None
@@ -30,6 +41,7 @@ class Encoding(NamedTuple):
     offsets: torch.Tensor | None = None
     scales_columns: bool = False
     likely_rows: int = 0
+    indexed: Indexed | None = None
 
     @property
     def column_grain(self) -> int:

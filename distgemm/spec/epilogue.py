@@ -35,6 +35,7 @@ class Epilogue(NamedTuple):
     encoding: Encoding = PLAIN
     leaves: Leaves | None = None
     out_scale: torch.Tensor | None = None  # receives the 1x128 scales of an FP8 result
+    row_weights: torch.Tensor | None = None  # with groups of rows: they multiply the result
 
     @property
     def gated(self) -> bool:
@@ -43,7 +44,7 @@ class Epilogue(NamedTuple):
     @property
     def is_identity(self) -> bool:
         unscaled = self.alpha == 1 and self.c is None and not self.biases
-        return unscaled and self.activation is None and self.amax is None
+        return unscaled and self.activation is self.amax is self.row_weights is None
 
     def of_partials(self) -> "Epilogue":
         """For a reduction's products. The rest follows their sum."""
@@ -79,6 +80,8 @@ class Epilogue(NamedTuple):
             results = [activate(self.activation, gate) * up, gate, up]
         else:
             results = [activate(self.activation, product) for product in products]
+        if self.row_weights is not None:
+            results[0].mul_(self.row_weights[:, None])
         for output, result in zip(outputs, results, strict=False):
             output.copy_(result)
         if self.amax is not None:

@@ -1,11 +1,13 @@
 """`MixtureOfExperts` and transformers' experts. test_layers.py has sliced ones on three ranks."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
 
 import distgemm as dg
+from distgemm import functional
 from distgemm.schedules import slabs
 from distgemm.schedules.checker import check, check_crossings
 from distgemm.schedules.program import Problem, Product, number_hosts
@@ -57,6 +59,23 @@ def test_one_rank():
             )
         with pytest.raises(ValueError, match="gate and up must be"):
             dg.nn.MixtureOfExperts.from_weights(weight, weight, weight, group=group)
+
+
+def test_an_invariant_group_is_refused():
+    with dg.init(device="cpu", invariant=True) as group:
+        refused = functools.partial(
+            pytest.raises, ValueError, match="depend on the number of ranks"
+        )
+        for shard in "features", "experts":
+            with refused():
+                dg.nn.MixtureOfExperts(8, 8, 2, group=group, shard=shard)
+        x, weight = torch.ones(1, 8), torch.ones(2, 8, 8)
+        with refused():
+            functional.mixture_of_experts(x, x.long(), x, [weight] * 3, group)
+        model = expert_models.tiny("mixtral", group)
+        with refused():
+            dg.nn.parallelize(model, group)
+        assert expert_models.is_untouched(model)
 
 
 @pytest.mark.parametrize("case", whole_experts.CASES)

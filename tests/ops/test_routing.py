@@ -28,8 +28,9 @@ def test_routes_are_sorted_by_expert_and_then_by_token(device, tokens, top_k, ex
         routes = Routes(given, experts)
         assert routes.experts.tolist() == sorted(keys)
         assert routes.sort(torch.arange(len(keys), device=device)[None]).tolist() == order
+        assert routes.tokens.tolist() == [route // top_k for route in order]
         for found, expected in zip(
-            (routes.ends, routes.places), sort_by_torch(indices, experts)[2:], strict=True
+            (routes.ends, routes.places), sort_by_torch(indices, experts)[2:4], strict=True
         ):
             assert_exact(found, expected)
 

@@ -83,6 +83,8 @@ class Variant(NamedTuple):
     reports_amax: bool = False
     leaves: int = 0  # of an invariant order of additions
     rounds_leaves: bool = False
+    indexed: str = ""  # the operand, "a" or "b", whose rows an index picks
+    weighs_rows: bool = False
 
     @property
     def scaled(self) -> bool:
@@ -289,6 +291,7 @@ class KernelConfig:
             self.output_columns % (64 if variant.form == "sparse" else 8 if by_eights else 16) == 0
             and (not tiling.swapped or self._can_swap)
             and (not variant.leaves or self._can_add_leaves)
+            and (not variant.indexed or self._can_index)
             and not (variant.grouping and (self.strips > 1 or tiling.pingpong or tiling.splits > 1))
             and self._busy_registers + _SPARE_REGISTERS <= self._registers[1]
             and self.accumulators + spare_registers <= self._registers[1]
@@ -301,8 +304,15 @@ class KernelConfig:
     def _can_swap(self) -> bool:
         """The epilogue transposes only a plain 16-bit tile."""
         variant = self.variant
-        has_terms = variant.has_bias or variant.c_type or variant.gated
-        return variant.output_size == 2 and not (has_terms or variant.leaves)
+        has_terms = variant.has_bias or variant.c_type or variant.gated or variant.weighs_rows
+        return variant.output_size == 2 and not (has_terms or variant.leaves or variant.indexed)
+
+    @property
+    def _can_index(self) -> bool:
+        """Warps copy that operand in slabs of 64 by 128 bytes, and cannot multicast."""
+        if self.variant.indexed == "a":
+            return self.tiling.cluster_n == 1
+        return self.tiling.cluster_m == 1 and self.b_row_bytes == 128
 
     @property
     def _can_add_leaves(self) -> bool:
@@ -320,6 +330,8 @@ class KernelConfig:
             "ROLE": f"k{variant.role.title()}",
             "FORM": get_args(Form).index(variant.form),
             "GROUPING": (None, *get_args(Grouping)).index(variant.grouping),
+            "INDEXED": ("", "a", "b").index(variant.indexed),
+            "WEIGHS_ROWS": int(variant.weighs_rows),
             "REPORTS_AMAX": int(variant.reports_amax),
             "PIECE_COLUMNS": self.piece_columns,
             "COLUMNS_PER_SCALE": self._columns_per_scale,

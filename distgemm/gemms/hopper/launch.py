@@ -65,8 +65,24 @@ def addressable(frame: Frame, matrices: Matrices) -> Matrices:
         return frame.aligned_copy_of(matrix) if by_rows else frame.aligned_copy_of(matrix.mT).mT
 
     a_k_major, b_k_major = _layout(a, bs, encoding)
-    bs = bs if encoding.compressed else [loadable(b, not b_k_major) for b in bs]
-    return matrices._replace(a=loadable(a, a_k_major), bs=bs)
+    operand = encoding.indexed and encoding.indexed.operand
+    if not (encoding.compressed or operand == "b"):
+        bs = [loadable(b, not b_k_major) for b in bs]
+    if encoding.indexed:
+        rows = _in_whole_vectors(frame, encoding.indexed.rows)
+        encoding = encoding._replace(indexed=encoding.indexed._replace(rows=rows))
+    a = a if operand == "a" else loadable(a, a_k_major)
+    return matrices._replace(a=a, bs=bs, epilogue=matrices.epilogue._replace(encoding=encoding))
+
+
+def _in_whole_vectors(frame: Frame, rows: torch.Tensor) -> torch.Tensor:
+    """Indexed rows are read in aligned 16 bytes, at a pitch of 32 bits. Others are padded."""
+    if tma_can_store(rows) and rows.stride(0) * rows.itemsize < 1 << 32:
+        return rows
+    (count, width), grain = rows.shape, 16 // rows.itemsize
+    padded = frame.full((count, -(-width // grain) * grain), 0, rows.dtype)
+    frame.copy(padded[:, :width], rows)
+    return padded
 
 
 def variant_of(
@@ -89,6 +105,8 @@ def variant_of(
         reports_amax=epilogue.amax is not None,
         leaves=epilogue.leaves.number if epilogue.leaves else 0,
         rounds_leaves=bool(epilogue.leaves and epilogue.leaves.rounded),
+        indexed=encoding.indexed.operand if encoding.indexed else "",
+        weighs_rows=epilogue.row_weights is not None,
     )
 
 
@@ -111,6 +129,11 @@ def describe_gemm(config: KernelConfig, matrices: Matrices) -> Launch:
         fields.groups, fields.grouped_extent = len(encoding.offsets), a.shape[windowed]
         fields.skips_padding = encoding.likely_rows > 0
         launch.point(fields, "offsets", encoding.offsets)
+    if encoding.indexed:
+        launch.place(fields.indexed, encoding.indexed.rows)
+        launch.point(fields, "indices", encoding.indexed.indices)
+    if epilogue.row_weights is not None:
+        launch.point(fields, "row_weights", epilogue.row_weights)
     if encoding.a_scale is not None:
         launch.place(fields.a_scale, encoding.a_scale)
     for index, side in enumerate(encoding.b_scales or [b[..., 0] for b in encoding.compressed]):
@@ -146,9 +169,10 @@ def describe_gemm(config: KernelConfig, matrices: Matrices) -> Launch:
         for place, height in boxes:
             launch.map(TensorMap(place, matrix, batches, height, width, reads_ahead=alone), rows)
 
-    map_operand(fields.a, a, config.k_major[0], tiling.tile_m, tiling.cluster_n, 128)
+    if variant.indexed != "a":
+        map_operand(fields.a, a, config.k_major[0], tiling.tile_m, tiling.cluster_n, 128)
     b_box = config.k_major[1], config.output_columns, config.loaders_of_b, config.b_row_bytes
-    for index, b in enumerate(() if encoding.compressed else bs):
+    for index, b in enumerate(() if encoding.compressed or variant.indexed == "b" else bs):
         map_operand(fields.b[index], b.mT, *b_box)
     for destination, output in zip(fields.d, outputs, strict=False):
         launch.place(destination.matrix, output)
