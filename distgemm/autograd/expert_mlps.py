@@ -7,7 +7,7 @@ import torch
 
 from ..gemms.hopper.config import default_sent_type
 from ..ops.expert_mlps import Experts, Mlps
-from ..ops.routing import Routes, is_recorded, nearest_experts
+from ..ops.routing import Routes, is_recorded, nearest_experts, padded
 from ..runtime.group import Group
 from ..schedules.program import split
 from ..spec.dtypes import DTYPES, name_of
@@ -121,10 +121,12 @@ def run(
     if group.size == 1:
         return partial_results(x, indices, weights, experts, group)
     top_k = indices.shape[1]
-    # In one message. If the group fails it is NaN, and the indices must stay in range.
-    routing = dispatch(torch.cat([weights, indices.float()], 1), None, group, sizes)
+    # In one message, whose rows are wide enough for the low-latency kernel. If the group fails it
+    # is NaN, and the indices must stay in range.
+    filler = weights.new_zeros((len(x), padded(4 * top_k) // 2 - 2 * top_k))
+    routing = dispatch(torch.cat([weights, indices.float(), filler], 1), None, group, sizes)
     weights = routing[:, :top_k].contiguous()
-    indices = routing.detach()[:, top_k:].int().clamp(0, experts.total - 1)
+    indices = routing.detach()[:, top_k : 2 * top_k].int().clamp(0, experts.total - 1)
     chosen = chosen_ranks(indices, experts.total, group.size) if whole else None
     tokens = dispatch(x.to(sent_type(x.dtype, group)), chosen, group, sizes)
     partial = partial_results(tokens, indices, weights, experts, group)

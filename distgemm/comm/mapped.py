@@ -180,8 +180,18 @@ class MappedRound(DeviceRound):
     def send_chosen(
         self, frame: Frame, source: torch.Tensor, chosen: torch.Tensor, chunk: Chunk
     ) -> None:
+        self.store_chosen(frame, source, chosen, chunk, self._ended_batches.get(chunk.step, []))
+
+    def store_chosen(
+        self,
+        frame: Frame,
+        source: torch.Tensor,
+        chosen: torch.Tensor,
+        chunk: Chunk,
+        batch: Sequence[Chunk],
+    ) -> None:
         """A kernel on the round's own stream stores them, and ends before the flags rise."""
-        size, batch = self.dtype.itemsize, self._ended_batches.get(chunk.step)
+        size = self.dtype.itemsize
         target = self.transport.address_of(chunk, size), chunk.buffer.pitch * size
         frame.call(routes.copy_chosen, source, chosen, *target)
         if batch:

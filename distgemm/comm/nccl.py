@@ -150,6 +150,15 @@ class NcclRound(MappedRound):
     def send(self, frame: Frame, source: torch.Tensor, chunk: Chunk) -> None:
         frame.call(functools.partial(self._send, chunk, None), source)
 
+    def send_chosen(
+        self, frame: Frame, source: torch.Tensor, chosen: torch.Tensor, chunk: Chunk
+    ) -> None:
+        if not self.transport.maps(chunk.rank):
+            self.send(frame, source, chunk)
+            return
+        frame.call(self._post_until, chunk.step - 1)
+        self.store_chosen(frame, source, chosen, chunk, [chunk])
+
     def send_copies(self, frame: Frame) -> None:
         Round.send_copies(self, frame)  # one by one, because NCCL's steps lie between them
 

@@ -101,7 +101,7 @@ def test_cpu_ranks(case):
     "case",
     whole(Job(4, gpus=True))
     + whole(Job(None, gpus=True), ["any_division", "replays_with_new_routing"])
-    + whole(Job(3, gpus=True, environment={"TEST_HOSTS": 3}), ["any_division", "captured"])
+    + whole(Job(4, gpus=True, environment={"TEST_HOSTS": 2}), ["any_division", "captured"])
     + whole(Job(2, launcher="torch", gpus=True), ["any_division"], ["families", "in_fp8"]),
 )
 def test_gpu_ranks(case):

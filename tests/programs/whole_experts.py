@@ -162,6 +162,20 @@ class Exact:
         return graph, result
 
 
+def executors_of(case):
+    """Those of the routing, the tokens and the results, where each is a plain collective."""
+    runtime, found = case.group.runtime, []
+
+    def run(*arguments, run=runtime.run):
+        results = run(*arguments)
+        found.append(runtime.last_plan.executor)
+        return results
+
+    with mock.patch.object(runtime, "run", run):
+        case()
+    return found
+
+
 def exact_under_any_skew(group, numbers):
     torch.manual_seed(group.rank)
     for tokens in 1500, 6:
@@ -170,7 +184,7 @@ def exact_under_any_skew(group, numbers):
             expected = case.draw(only)
             assert_exact(case(), expected, f"{tokens} tokens to experts {only}")
         if group.size > 1 and group.runtime.transport.inbox_bytes:
-            assert (group.last_plan.executor == "low-latency") == (tokens == 6)
+            assert (executors_of(case) == ["low-latency"] * 3) == (tokens == 6), executors_of(case)
 
 
 def replays_with_new_routing(group, numbers):
@@ -191,7 +205,7 @@ def replays_with_new_routing(group, numbers):
 def tokens_go_only_where_they_chose(group, numbers):
     """Looks at what has arrived in the group's memory."""
     transport, sizes = group.runtime.transport, [40] * group.size
-    if group.size == 1 or transport.name == "nccl":
+    if group.size == 1 or "nccl" in transport.name:
         return
     chosen = numbers(group.size, sum(sizes)) > 0
     x = numbers(40, 64).abs() + 1
@@ -273,7 +287,7 @@ def whole_mismatches(group, numbers):
 
 def a_rank_drops_out(group, numbers):
     """On a GPU it skips a replay, and on a CPU it raises while its tokens leave."""
-    if group.size == 1 or group.runtime.transport.name == "nccl":
+    if group.size == 1 or "nccl" in group.runtime.transport.name:
         return
     doomed, is_last = dg.init(timeout=5), group.rank == group.size - 1
     case = Exact(doomed, numbers, 2048)
