@@ -26,8 +26,9 @@ from .collectives import AllGather
 from .reduce import ReduceScatter
 from .routing import collect, copy_chosen, padded
 
-# Of all ranks' tokens. Up to here a round's meeting takes longer than sending them everywhere.
-FEW_BYTES = 1 << 19
+# Of all ranks' tokens. NVLink carries so many everywhere in about 11 us, which is less than a round
+# takes to meet and to launch a kernel for each peer.
+FEW_BYTES = 4 << 20
 
 
 class _GatherNumbers(AllGather):

@@ -17,9 +17,9 @@ from tests.programs.operations import main
 WHOLE = {"shard": "experts"}
 
 
-def routed():
+def routed(beyond=0):
     """Even few tokens then go only where they chose."""
-    return mock.patch.object(exchange, "FEW_BYTES", 0)
+    return mock.patch.object(exchange, "FEW_BYTES", beyond)
 
 
 def ways(group):
@@ -176,6 +176,7 @@ def executors_of(case):
     return found
 
 
+@routed(1 << 19)
 def exact_under_any_skew(group, numbers):
     torch.manual_seed(group.rank)
     for tokens in 1500, 6:
@@ -187,6 +188,7 @@ def exact_under_any_skew(group, numbers):
             assert (executors_of(case) == ["low-latency"] * 3) == (tokens == 6), executors_of(case)
 
 
+@routed(1 << 19)
 def replays_with_new_routing(group, numbers):
     """Where no graph can be captured, a few calls stand in."""
     torch.manual_seed(group.rank)
@@ -285,6 +287,7 @@ def whole_mismatches(group, numbers):
     case.check(case.step())
 
 
+@routed()
 def a_rank_drops_out(group, numbers):
     """On a GPU it skips a replay, and on a CPU it raises while its tokens leave."""
     if group.size == 1 or "nccl" in group.runtime.transport.name:
