@@ -40,6 +40,14 @@ def test_it_starts_its_own_ranks_and_saves_the_results(tmp_path):
         assert min(each["seconds"].values()) > 0
 
 
+def test_experts_with_their_backward_pass(tmp_path):
+    saved, sizes = tmp_path / "results.json", "--groups 5 --top-k 2 --shape 33x16x40 --skew"
+    output_of(f"bench -n 2 --backend cpu --op experts --backward {sizes} {QUICK} --json {saved}")
+    (measured,) = json.loads(saved.read_text())["results"]
+    assert (measured["local"], measured["wrong_elements"]) == ([40, 16, 40], 0)
+    assert measured["seconds"].keys() == {"distgemm", "sequential", "our gemm", "transfer"}
+
+
 # One job runs several commands, because starting ranks takes most of the time.
 EACH_COMMAND = """
 import sys

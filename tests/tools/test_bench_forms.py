@@ -145,6 +145,8 @@ def test_a_call_that_is_slow_on_the_host_is_captured_again():
         ("bench --sparse --op gemm --l 2", "without --l"),
         ("bench --sparse --schedule AllGather1D_TilingCD_RotatingB", "gathers of A only"),
         ("bench --sparse --groups 2", "no --groups"),
+        ("bench --op experts --groups 2 --top-k 3", "a --top-k from 1 to that"),
+        ("bench --op gemm --backward", "are for --op experts"),
         ("bench --skew", "--skew needs --groups"),
         ("bench --groups 2 --op all_gather_gemm", "--groups needs --op gemm"),
         ("bench --groups 2 --groups 3", "once for each"),

@@ -61,6 +61,13 @@ def assert_mentions(result, status, text):
     assert text in result.stderr
 
 
+def test_experts(tmp_path):
+    flags = ON_CPU.replace("gemm_reduce_scatter", "experts --groups 4 --top-k 2")
+    output_of(f"study --ranks 2 --m 8 {flags} --out {tmp_path}")
+    row = rows_of(tmp_path)[8, 2]
+    assert (row["op"], row["status"]) == ("experts", "ok"), row
+
+
 def test_a_killed_study_resumes_and_gives_the_same_points(tmp_path, inject):
     out = tmp_path / "out"
     line = f"study --ranks 1,2 --m 8:32:8 {ON_CPU} --out {out}"
