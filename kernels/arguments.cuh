@@ -140,6 +140,16 @@ struct GemmArguments {
     const float* row_weights;  // multiply the result, after its activation
 };
 
+// Each operand is given the way round in which its rows are contiguous.
+struct AmpereArguments {
+    Matrix a, b[kMaxPanels], d[kMaxPanels];
+    Epilogue epilogue;
+    Tables tables;
+    int depth, k_blocks;
+    int is_plain;  // the epilogue does nothing
+    int tiles, tile_rows, tile_columns, panel_ends[kMaxPanels], band;  // as in GemmArguments
+};
+
 struct BeginArguments {
     Control* control;
     Matrix shard, staged;          // of 16-byte elements
@@ -175,7 +185,7 @@ struct ExchangeArguments {
     Control* control;
     Epilogue epilogue;
     Matrix source, result;
-    Matrix weight, normed;  // of an RMS norm, if there is one
+    Matrix weight, normed, normed_scale;  // of an RMS norm, if there is one
     u8* inbox;
     u8* outboxes[kMaxLowLatencyRanks];  // this rank's part of each rank's inbox
     u64* announcements[kMaxLowLatencyRanks];

@@ -89,7 +89,8 @@ class NcclTransport(PeerTransport):
         ]
 
     def _grow_staging(self, size: int) -> None:
-        with beside_capture(), vmm.allocate(self.gpu, size, shareable=False) as handle:
+        """It can be exported just if the window can, which is the other end of its transfers."""
+        with beside_capture(), vmm.allocate(self.gpu, size, shareable=self._shares) as handle:
             self._staging.extend(handle, size)
             self._staged_bytes = self._staging.tensor()
 
@@ -154,7 +155,7 @@ class NcclRound(MappedRound):
         self, frame: Frame, source: torch.Tensor, chosen: torch.Tensor, chunk: Chunk
     ) -> None:
         if not self.transport.maps(chunk.rank):
-            self.send(frame, source, chunk)
+            self.send(frame, source, chunk)  # NCCL needs to know a transfer's size on the host
             return
         frame.call(self._post_until, chunk.step - 1)
         self.store_chosen(frame, source, chosen, chunk, [chunk])

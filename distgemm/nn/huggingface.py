@@ -9,9 +9,12 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
+from .. import functional
 from ..runtime.group import Group
+from ..spec.dtypes import is_fp8
 from .forward import layout_of
-from .parameters import OnGroup, gather_state
+from .graph import Kind, mark
+from .parameters import OnGroup, gather_state, local
 from .randomness import shared_randomness
 from .rehearsal import meta_copy
 from .trainer import prepare_trainer
@@ -102,6 +105,9 @@ def announce(model: nn.Module, group: Group) -> None:
         pretrained.generate = _Generate(pretrained, group)
     if group.size > 1:
         prepare_trainer()
+        hooks = pretrained.base_model._forward_hooks.values()
+        if not any(isinstance(hook, _EveryHead) for hook in hooks):
+            pretrained.base_model.register_forward_hook(_EveryHead(group))
     if pretrained._device_mesh is None and pretrained._tp_size is None:
         shared, own = pretrained.config, copy.copy(pretrained.config)  # another model may have it
         for module in pretrained.modules():
@@ -115,6 +121,24 @@ def announce(model: nn.Module, group: Group) -> None:
         pretrained.barrier_after_gathered_checkpoint_save = saving.wait
 
 
+class _EveryHead(OnGroup):
+    """A forward hook that joins the attention weights which `output_attentions` has recorded."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+
+    def __call__(self, base: Any, _arguments: object, output: Any) -> None:
+        if recorded := getattr(output, "attentions", None):
+            heads = base.config.get_text_config().num_attention_heads
+            output["attentions"] = tuple(self._joined(weights, heads) for weights in recorded)
+
+    def _joined(self, weights: torch.Tensor | None, heads: int) -> Any:
+        if weights is None or weights.shape[1] * self.group.size != heads:
+            return weights  # of an attention that the plan left whole
+        joined = functional.all_gather(weights, self.group, 1, sizes=self.group.split(heads))
+        return mark(joined, Kind.WHOLE, Kind.PART, weights)
+
+
 class _Saving(OnGroup):
     """Two steps of `save_pretrained`. One rank alone may call it with a whole `state_dict`."""
 
@@ -124,6 +148,11 @@ class _Saving(OnGroup):
     def gather(
         self, _model: object, state: dict[str, Any], *_: object, save_on_this_rank: bool = True
     ) -> dict[str, Any]:
+        if any(is_fp8(getattr(value, "dtype", None)) for value in state.values()):
+            raise ValueError(
+                "from_pretrained would not find the scales of these FP8 weights; write "
+                "dg.nn.full_state_dict(model) with safetensors, for dg.nn.load_safetensors"
+            )
         self.is_collective = any(isinstance(value, DTensor) for value in state.values())
         return gather_state(state, keep=save_on_this_rank) if self.is_collective else state
 
@@ -143,8 +172,13 @@ class _Generate(OnGroup):
             return type(self.model).generate(self.model, *arguments, **keywords)  # type: ignore[attr-defined]
 
 
-def converted(model: nn.Module, stored: Mapping[str, Any]) -> dict[str, Any] | None:
-    """This rank's part of a checkpoint whose keys `from_pretrained` would rename or merge."""
+def converted(
+    model: nn.Module, stored: Mapping[str, Any], targets: Mapping[str, torch.Tensor]
+) -> dict[str, Any] | None:
+    """This rank's part of a checkpoint whose keys `from_pretrained` would rename or merge.
+
+    The meta tensors of `targets` stand in for the model's own.
+    """
     name, pretrained = outermost(model)
     if pretrained is None or name:
         return None
@@ -153,11 +187,20 @@ def converted(model: nn.Module, stored: Mapping[str, Any]) -> dict[str, Any] | N
     from transformers.modeling_utils import LoadStateDictConfig
 
     twin: Any = meta_copy(model, {}, {}, keeps_shards=True)
+    for key, target in targets.items():
+        owner, _, name = key.rpartition(".")
+        twin.get_submodule(owner)._modules.pop(name, None)
+        twin.get_submodule(owner)._parameters[name] = target
     mapping: Any = get_model_conversion_mapping(twin)
     config = LoadStateDictConfig(weight_mapping=mapping, dtype=pretrained.dtype)
     report, _ = convert_and_load_state_dict_in_model(twin, dict(stored), config)
     pretrained._adjust_missing_and_unexpected_keys(report)
-    state = {key: value for key, value in twin.state_dict().items() if not value.is_meta}
+    # Nothing is loaded into an empty shard, such as that of a rank without experts.
+    state = {
+        key: value
+        for key, value in twin.state_dict().items()
+        if not value.is_meta or not local(value).numel()
+    }
     extra = {key: stored.get(key, torch.empty(0)) for key in report.unexpected_keys}
     misfits = {key: torch.empty(shape, device="meta") for key, shape, _ in report.mismatched_keys}
     return state | extra | misfits

@@ -16,8 +16,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from ..errors import MismatchError
-from ..ops.experts import refuse_invariant
-from ..runtime.group import Group, check_group
+from ..runtime.group import Group, check_group, refuse_invariance
+from ..spec.leaves import EXPERTS_VARY
 from . import blocks, expert_modules, huggingface, randomness, sequence
 from .forward import Layout, embedding, install, layout_of, linear
 from .fp8 import Model
@@ -166,12 +166,14 @@ def _steps(
     modules = dict(model.named_modules(remove_duplicate=False))
     for name, word in styles.items():
         if word == expert_modules.STYLE and not (name in modules and layout_of(modules[name])):
-            refuse_invariant(group)
+            refuse_invariance(group, EXPERTS_VARY)
             placements = expert_modules.placements(name, modules.get(name))
             layout = Layout(group, mesh, is_column=False, whole_features=True, name=name)
             yield name, _Step(modules[name], placements, layout)
         if (style := _SHARDING.get(word)) is None:
             continue
+        if style.is_packed:
+            refuse_invariance(group, f"the ranks set the order of the features packed in {name}")
         if name not in modules:
             owner, _, attribute = name.rpartition(".")
             parameter = model.get_parameter(name)

@@ -39,9 +39,10 @@ class _GatherNumbers(AllGather):
         return agreed._replace(task=agreed.task._replace(keeps_nans=False))
 
 
-def _are_few(rows: torch.Tensor, group: Group, sizes: Sequence[int]) -> bool:
-    size = sum(sizes) * rows.shape[1] * rows.itemsize
-    return size <= (FEW_BYTES if group.runtime.transport.inbox_bytes else 0)
+def _go_everywhere(rows: torch.Tensor, group: Group, sizes: Sequence[int]) -> bool:
+    """NCCL sends all rows anyway, and a plain collective takes them to each host only once."""
+    size, transport = sum(sizes) * rows.shape[1] * rows.itemsize, group.runtime.transport
+    return bool(transport.hosts) or size <= (FEW_BYTES if transport.inbox_bytes else 0)
 
 
 @functools.lru_cache(maxsize=64)
@@ -68,7 +69,7 @@ def _round(
         signature.compare(runtime.agreement.exchange(message, "MixtureOfExperts"))
         programs = _programs(Problem(collective, tuple(sizes), padded(rows.shape[1])))
         transport.reserve(max(program.elements for program in programs) * rows.itemsize)
-        why = "a token goes to the ranks of its experts"
+        why = runtime.why("a token goes to the ranks of its experts")
         runtime.last_plan = Plan(
             schedule, runtime.backend, transport.name, Chunking(), None, math.nan, why
         )
@@ -92,7 +93,7 @@ def dispatch(
 
     `chosen` is `[ranks, all tokens]` and the same on every rank. None means that all are.
     """
-    if chosen is None or _are_few(x, group, sizes):
+    if chosen is None or _go_everywhere(x, group, sizes):
         spec = Spec("all_gather", "x", sizes=tuple(sizes))
         return group.runtime.run(_GatherNumbers, spec, [x])[0]
     with _round("gather", x, group, sizes) as round:
@@ -117,7 +118,7 @@ def combine(
 
     The other rows of `partial` must be zeros.
     """
-    if chosen is None or _are_few(partial, group, sizes):
+    if chosen is None or _go_everywhere(partial, group, sizes):
         spec = Spec("reduce_scatter", "x", sizes=tuple(sizes))
         return group.runtime.run(ReduceScatter, spec, [partial])[0]
     with _round("scatter", partial, group, sizes) as round:

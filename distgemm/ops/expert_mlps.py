@@ -7,6 +7,7 @@ import torch
 
 from ..gemms.quantization import quantize
 from ..runtime.group import Group
+from ..spec.dtypes import is_fp8
 from ..spec.epilogue import activate
 from ..spec.spec import Spec
 from . import routed_gemm
@@ -116,13 +117,18 @@ class Mlps:
         weighing = {"weights": weights} if weighs else {}
         if isinstance(experts.activation, str) and not experts.inward_biases:
             keywords |= {"activation": experts.activation, **weighing}
+            # An epilogue rounds FP8 products to bf16, so only then are the bits the same.
+            if experts.input_scaling == "1x128" and x.dtype == torch.bfloat16:
+                keywords["out_dtype"] = tokens.dtype
             features, *products = self._inward(tokens, keeps, **keywords)
             keywords = {"out_dtype": x.dtype}
         else:
             products = [*self._products(tokens, **keywords)]
             features = experts.activate(products)
             keywords = {"out_dtype": x.dtype, **weighing}
-        if experts.scales:
+        if is_fp8(features.dtype):
+            keywords |= {"a_scale": products.pop(), "b_scale": experts.scales[-1:]}
+        elif experts.scales:
             features, keywords["a_scale"] = quantize(features, experts.input_scaling)
             keywords["b_scale"] = experts.scales[-1:]
         (results,) = self._multiply(features, [experts.down.mT], **keywords)

@@ -41,15 +41,6 @@ class Inputs(NamedTuple):
         check_inputs(*self[:3], Experts(self[3:5], self.down, ACTIVATION, len(self.down)), device)
 
 
-def refuse_invariant(group: Group) -> None:
-    if group.invariant:
-        raise ValueError(
-            "experts cannot keep the promise of dg.init(invariant=True): each rank rounds its part "
-            "of a token's sum, so the bits depend on the number of ranks, and the GEMM is chosen "
-            "by the number of tokens; give the experts a group made without invariant=True"
-        )
-
-
 def check_inputs(
     x: torch.Tensor,
     indices: torch.Tensor,
@@ -142,10 +133,11 @@ class _Pass:
         self.sent = DTYPES[default_sent_type(dtype, dtype) if group.size > 1 else dtype]
         agree(name, *inputs[:2], group, sizes, num_experts=self._experts, slabs=count)
 
-        backend = runtime.backend_for(name_of(inputs.x.dtype))
+        backend = runtime.backend_for(name_of(inputs.x.dtype), "rows")
         self._count = count or slabs_for(sum(sizes) * self._top_k, self._experts)
         self._count = max(1, min(self._count, max(sizes))) if group.size > 1 else 1
-        why = "slabs of tokens, " + ("as asked for" if count else "by the rows of each expert")
+        cut = "as asked for" if count else "by the rows of each expert"
+        why = runtime.why(f"slabs of tokens, {cut}")
         schedule = "hierarchical" if runtime.transport.hosts else "direct"
         runtime.last_plan = Plan(
             schedule, backend, runtime.transport.name, Chunking(self._count), None, math.nan, why

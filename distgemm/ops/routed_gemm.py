@@ -100,5 +100,5 @@ def multiply(
         others.append(("row_weights", routes.sort(weights)))
     spec, tensors = described(a, bs, routes, keeps, keywords, others)
     spec = spec._replace(sizes=(max(1, int(share * len(routes.tokens))),))
-    backend = group.runtime.backend_for(name_of(a.dtype))
+    backend = group.runtime.backend_for(name_of(a.dtype), "rows")
     return run_locally(_RoutedGemm, spec, tensors, backend, group.runtime.transport.sms)

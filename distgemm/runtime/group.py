@@ -143,6 +143,12 @@ def check_group(group: object) -> None:
         raise TypeError(f"group must come from distgemm.init(), not be a {type(group).__name__}")
 
 
+def refuse_invariance(group: Group, reason: str) -> None:
+    """For what all ranks do alike, and that cannot keep the promise of an invariant group."""
+    if group.invariant:
+        raise ValueError(f"the group was made with invariant=True, but {reason}")
+
+
 def group_with_id(number: int) -> Group:
     if (group := _groups.get(number)) is None:
         raise DistGemmError("the group of this operation no longer exists in this process")
@@ -163,9 +169,9 @@ def init(
 
     A rank takes the GPU of its index on the host unless `device` says otherwise, and makes it
     torch's current one. Every wait for another rank ends after `timeout` seconds. `backend` insists
-    on "hopper", "portable" or "cpu". GPUs use peer memory within a host if it works there, and NCCL
-    otherwise; `transport` insists on "peer" or "nccl". `invariant` is the default of the group's
-    operations.
+    on "hopper", "ampere", "portable" or "cpu". GPUs use peer memory within a host if it works
+    there, and NCCL otherwise; `transport` insists on "peer" or "nccl". `invariant` is the default
+    of the group's operations.
     """
     check_flag("invariant", invariant)
     if not (isinstance(timeout, int | float) and 0 < timeout < math.inf):
@@ -223,10 +229,13 @@ def _connect(
             host.close()
             raise
         return Runtime(host, CPU_LINK, "cpu", named=True)
+    from . import verdicts
     from .connect import connect_gpus
 
     transport, link, network, remark = connect_gpus(agreement, topology, device)
     best = "hopper" if topology.all_hopper else "portable"
     runtime = Runtime(transport, link, backend or best, named=backend is not None, remark=remark)
     runtime.network = network
+    if backend is None and not topology.all_hopper:
+        runtime.ampere_rows = verdicts.recall(transport, topology.gpus)
     return runtime

@@ -64,7 +64,7 @@ def test_one_rank():
 def test_an_invariant_group_is_refused():
     with dg.init(device="cpu", invariant=True) as group:
         refused = functools.partial(
-            pytest.raises, ValueError, match="depend on the number of ranks"
+            pytest.raises, ValueError, match="order that depends on the ranks"
         )
         for shard in "features", "experts":
             with refused():

@@ -8,7 +8,8 @@ import torch
 
 import distgemm as dg
 from distgemm.comm.transport import DATA_OFFSET
-from distgemm.ops import exchange
+from distgemm.ops import exchange, routing
+from distgemm.ops.routing import Routes
 from tests.exact import assert_exact, lopsided
 from tests.programs import experts
 from tests.programs.experts import Case, assert_near, unsharded
@@ -40,6 +41,19 @@ def any_division(group, numbers):
             assert_exact(case.step(lambda *inputs, case=case: case.layer(*inputs[:3])), result)
             for grad, first in zip(case.gradients(), gradients, strict=True):
                 assert_exact(grad, first)
+
+
+def tokens_stay_unsorted(group, numbers):
+    """The GEMMs pick their rows and weigh them, so the sum after them has no weights."""
+    for shard, bias in ("experts", False), ("experts", True), ("features", False):
+        case = Case(group, numbers, lopsided(50, group.size), shard=shard, bias=bias)
+        with (
+            mock.patch.object(Routes, "spread", side_effect=AssertionError("a sorted copy")),
+            mock.patch.object(routing, "collect", wraps=routing.collect) as collect,
+        ):
+            case.check(case.step())
+        assert all(call.args[2] is None for call in collect.call_args_list)
+        assert collect.called or not case.layer.down_proj.to_local().numel()
 
 
 @routed()
@@ -238,8 +252,9 @@ def fp8_weights(group, numbers):
         assert layer.down_proj.b.dtype == torch.float8_e4m3fn
         with pytest.raises(ValueError, match="no backward pass"):
             case.step()
-        with pytest.raises(RuntimeError, match="cannot be saved"):
-            layer.state_dict()
+        state = dg.nn.full_state_dict(layer)
+        layer.down_proj.values.zero_()
+        layer.load_state_dict(state)
         with torch.no_grad():
             result = layer(case.x, case.indices, case.weights, case.sizes)
         x, indices, weights, _ = case.tokens
@@ -318,6 +333,7 @@ CASES = [
     any_division,
     exact_under_any_skew,
     tokens_go_only_where_they_chose,
+    tokens_stay_unsorted,
     odd_shapes,
     biases_and_gates,
     second_derivatives,

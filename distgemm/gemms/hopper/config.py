@@ -305,7 +305,8 @@ class KernelConfig:
         """The epilogue transposes only a plain 16-bit tile."""
         variant = self.variant
         has_terms = variant.has_bias or variant.c_type or variant.gated or variant.weighs_rows
-        return variant.output_size == 2 and not (has_terms or variant.leaves or variant.indexed)
+        is_plain = not (has_terms or variant.leaves or variant.quantizes or variant.indexed)
+        return variant.output_size == 2 and is_plain
 
     @property
     def _can_index(self) -> bool:
