@@ -91,7 +91,7 @@ def parallelize(
             plan = {} if was_sharded else huggingface.stock_plan(model)
         styles = _match(model, plan, is_stock)
         if is_stock and not was_sharded:
-            styles = dict.fromkeys(expert_modules.found_in(model, styles), "experts") | styles
+            styles = expert_modules.kept_whole(model, styles)
         steps = _without_conflicts(model, dict(_steps(model, styles, is_stock, group, mesh)))
         groups = _share_heads(model, steps, group)
         _check_outcome(model, steps, was_sharded)
