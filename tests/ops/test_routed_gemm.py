@@ -67,7 +67,7 @@ class Case:
         expected = torch.stack([product(self.rows[part].T, other[part]) for part in self.parts])
         a, b = (self.x, other) if operand == "a" else (other, self.x)
         (result,) = self.multiply(a.T, [b], tokens=operand)
-        assert_exact(result if operand == "a" else result.mT, expected, note)
+        assert_exact(result if operand == "a" else result.mT, expected.bfloat16(), note)
 
 
 DEPTH = Variant(a_k_major=False, b_k_major=False, grouping="depth")
