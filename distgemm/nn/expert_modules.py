@@ -1,6 +1,6 @@
 """The expert modules of transformers. Each rank keeps whole experts, under their usual names."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from .graph import Kind
 from .lazy import whole
 from .parameters import local
 
-STYLE = "experts"
+STYLE, _SLICED = "experts", "moe_tp_experts"
 
 # What transformers' `use_experts_implementation` says about a module.
 _FLAGS = "has_gate", "has_bias", "is_transposed"
@@ -42,13 +42,20 @@ def obstacle(module: Any) -> str | None:
     return None if all(is_plain) else "has a weight that is not a plain parameter"
 
 
-def found_in(model: nn.Module, planned: Collection[str]) -> Iterator[str]:
-    """The names of those that can be sharded, and of which nothing is `planned` otherwise."""
+def kept_whole(model: nn.Module, stock: Mapping[str, str]) -> dict[str, str]:
+    """The styles of a model's own plan, with this one for each expert module that can take it.
+
+    Some releases' plans slice the experts. That gives way where the module sums its own result.
+    """
+    styles = dict(stock)
     for name, module in model.named_modules():
-        is_adapted = name.endswith(".base_layer")  # the adapter adds to all experts' weights
-        is_free = obstacle(module) is None and not is_adapted
-        if is_free and not any(f"{name}.{key}" in planned for key in module._parameters):
-            yield name
+        if obstacle(module) or name.endswith(".base_layer"):  # an adapter adds to all experts
+            continue
+        weights = {f"{name}.{key}" for key in module._parameters} & stock.keys()
+        if stock.get(name) == _SLICED or not (weights or name in stock):
+            styles = {key: style for key, style in styles.items() if key not in weights}
+            styles[name] = STYLE
+    return styles
 
 
 def placements(name: str, module: nn.Module | None) -> dict[str, Placement]:

@@ -29,6 +29,7 @@ VARIANTS = [
     Variant(activation="silu", has_bias=True, c_type="bfloat16", b_k_major=False),
     Variant(role="gather", activation="swiglu", has_bias=True, leaves=8, rounds_leaves=True),
 ]
+ROUTED = {"grouping": "rows", "indexed": "a", "weighs_rows": True}
 # The rest of what the forms and groups add, with their largest tile.
 SAMPLED = [
     Variant("float8_e4m3fn", "float32", "scatter", form="scaled"),
@@ -40,6 +41,9 @@ SAMPLED = [
     Variant("float8_e4m3fn", "float8_e4m3fn", form="block-scaled", grouping="rows"),
     Variant(grouping="rows", activation="swiglu", keeps_preactivations=True),
     Variant(a_k_major=False, b_k_major=False, grouping="depth"),
+    Variant(activation="swiglu", **ROUTED),
+    Variant(*["float8_e4m3fn"] * 2, form="block-scaled", activation="swiglu", **ROUTED),
+    *(Variant(a_k_major=False, b_k_major=False, grouping="depth", indexed=x) for x in "ab"),
     Variant("float16", "float32", "scatter", form="sparse"),
     Variant(form="sparse", activation="swiglu"),
     Variant(form="sparse", c_type="bfloat16"),

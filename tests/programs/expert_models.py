@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -99,6 +100,16 @@ def by_a_plan(group, numbers):
     placements = [layer.mlp.experts.down_proj.placements[0] for layer in model.model.layers]
     assert [placement.is_shard() for placement in placements] == [True, False]
     close(model(prompt(group)).logits, plain(prompt(group)).logits)
+
+    # As transformers 5.17 has them: a plan that slices the experts, and for gpt-oss none.
+    slicing = {".gate_up_proj": "packed_colwise", ".down_proj": "rowwise", "": "moe_tp_experts"}
+    for stock in {f"model.layers.*.mlp.experts{key}": style for key, style in slicing.items()}, {}:
+        model = copy.deepcopy(plain)
+        model.config.base_model_tp_plan = stock or None
+        with mock.patch.object(type(model), "tp_plan", stock):
+            dg.nn.parallelize(model, group)
+        assert model.model.layers[1].mlp.experts.down_proj.placements == (Shard(0),)
+        close(model(prompt(group)).logits, plain(prompt(group)).logits)
 
 
 def real_sizes(group, numbers):
