@@ -29,7 +29,7 @@ constexpr int kBytesOfA = kTileM * kLineBytes, kStageBytes = kBytesOfA + kTileN 
 
 static_assert(kStages >= 2 && kStages * kStageBytes == DG_SHARED_BYTES, "the host's size differs");
 static_assert(kTileM % 64 == 0 && kOutputColumns % 64 == 0, "operands come in whole boxes");
-static_assert(kWarpRows % 16 == 0 && 64 % kWarpRows == 0, "a warp's strips lie in one box");
+static_assert(kWarpsM * kStrips * 16 == kTileM, "warps must cover the tile");
 
 // Where, within the tile, this warp's part starts.
 DG_INLINE int warp_row() { return threadIdx.x / 32 / kWarpsN * kWarpRows; }

@@ -46,11 +46,12 @@ struct Fragments {
     static DG_INLINE void load(u32 (&words)[4], u32 operand, int first, int offset, int slice) {
         const int low = lane() / 8 % 2, high = lane() / 16;
         const int outer = first + 8 * (is_a ? low : high), k = 8 * (is_a ? high : low);
-        // The constants' bits are clear in the lane's own vector, so XOR adds them under the swizzle.
+        // Written so that the compiler can keep a few places in registers, and add constants to them.
+        const int inner = outer + offset % 64, box = inner / 64 + offset / 64;
         const u32 place =
-            k_major ? (swizzled(outer + lane() % 8, k / 8) ^ 32 * slice) + offset * kLineBytes
-                    : (swizzled(k + lane() % 8, outer % 64 / 8) ^ 2 * (offset % 64)) +
-                          (outer / 64 + offset / 64) * kBoxBytes + 16 * slice * kLineBytes;
+            k_major ? swizzled(outer + lane() % 8, k / 8 + 2 * slice) + offset * kLineBytes
+                    : swizzled(k + lane() % 8, inner % 64 / 8) + box * kBoxBytes +
+                          16 * slice * kLineBytes;
         load_matrices<!k_major>(words, operand + place);
     }
 

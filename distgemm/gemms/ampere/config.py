@@ -13,7 +13,7 @@ THREADS = 256
 _MOST_STAGES = 4
 
 # Each tiling's share of the tensor cores' rate. Smaller tiles wait for shared memory.
-_EFFICIENCIES = {Tiling(128, 256): 0.85, Tiling(128, 128): 0.7, Tiling(64, 128): 0.5}
+_EFFICIENCIES = {Tiling(128, 256): 0.85, Tiling(192, 128): 0.78, Tiling(128, 128): 0.68}
 TILINGS = tuple(_EFFICIENCIES)
 
 # An A100's data sheet, for each SM. The rates are rough, because they only rank plans.
