@@ -17,12 +17,21 @@ from .ops.experts import check_inputs
 from .ops.local import OFFSETS_RULE
 from .ops.routing import nearest_experts
 from .ops.table import LOCAL
-from .runtime.group import Group, check_group
+from .runtime.group import Group, check_group, refuse_invariance
 from .spec.activations import ACTIVATIONS
 from .spec.dtypes import DTYPES, is_fp8
+from .spec.leaves import EXPERTS_VARY
 from .spec.quantized import Quantized, unpack
 from .spec.sparse import SparseWeight
-from .spec.spec import NO_WEIGHT, Keywords, Operand, Weight, Weights, check_sizes, describe
+from .spec.spec import (
+    NO_WEIGHT,
+    Keywords,
+    Operand,
+    Weight,
+    Weights,
+    check_sizes,
+    describe,
+)
 
 _is_autocasting = torch._C._is_any_autocast_enabled
 _LISTS = (list, tuple)
@@ -241,25 +250,24 @@ def all_reduce(
     rms_norm: torch.Tensor | None = None,
     eps: float = 1e-6,
     out: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out_scaling: str | None = None,
     invariant: bool | None = None,
 ) -> Any:
     """The sum over ranks of `x`, plus `c`, with the same bits on every rank.
 
-    With a weight for `rms_norm` it returns `(normed, summed)`. The sum counts once in the loss.
+    With a weight for `rms_norm` it returns `(normed, summed)`, of which `out_scaling` makes only
+    the first FP8. The sum counts once in the loss.
     """
     check_group(group)
-    if c is None and rms_norm is None and out is None and isinstance(x, torch.Tensor):
-        return replicas.all_reduce(x, group, group.invariant if invariant is None else invariant)
+    is_plain = c is rms_norm is out is out_dtype is out_scaling is None
+    if is_plain and isinstance(x, torch.Tensor) and (invariant is None or type(invariant) is bool):
+        return replicas.all_reduce(x, group, invariant)
     options, others = ({}, []) if rms_norm is None else ({"eps": eps}, [("rms_norm", rms_norm)])
-    return _call(
-        "all_reduce",
-        x,
-        NO_WEIGHT,
-        group,
-        {"c": c, "out": out, "invariant": invariant},
-        options,
-        others,
-    )
+    keywords: dict[str, Any] = {"c": c, "out": out, "invariant": invariant}
+    if out_dtype is not None or out_scaling is not None:
+        keywords |= {"out_dtype": out_dtype, "out_scaling": out_scaling}
+    return _call("all_reduce", x, NO_WEIGHT, group, keywords, options, others)
 
 
 def replicated_gemm(a: Operand, b: Weights, group: Group, **keywords: Unpack[Keywords]) -> Any:
@@ -337,6 +345,7 @@ def replicated_experts(
 def _checked_experts(
     x: torch.Tensor, indices: torch.Tensor, weights: torch.Tensor, experts: Experts, group: Group
 ) -> tuple[torch.Tensor, Experts]:
+    refuse_invariance(group, EXPERTS_VARY)
     x, inward, down = autocast([x, experts.inward, experts.down])
     experts = experts._replace(inward=inward, down=down)
     if not torch.compiler.is_compiling():

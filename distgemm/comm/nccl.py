@@ -89,7 +89,8 @@ class NcclTransport(PeerTransport):
         ]
 
     def _grow_staging(self, size: int) -> None:
-        with beside_capture(), vmm.allocate(self.gpu, size, shareable=False) as handle:
+        """It can be exported just if the window can, which is the other end of its transfers."""
+        with beside_capture(), vmm.allocate(self.gpu, size, shareable=self._shares) as handle:
             self._staging.extend(handle, size)
             self._staged_bytes = self._staging.tensor()
 
@@ -149,6 +150,11 @@ class NcclRound(MappedRound):
 
     def send(self, frame: Frame, source: torch.Tensor, chunk: Chunk) -> None:
         frame.call(functools.partial(self._send, chunk, None), source)
+
+    def send_chosen(
+        self, frame: Frame, source: torch.Tensor, chosen: torch.Tensor, chunk: Chunk
+    ) -> None:
+        self.send(frame, source, chunk)  # NCCL needs to know a transfer's size on the host
 
     def send_copies(self, frame: Frame) -> None:
         Round.send_copies(self, frame)  # one by one, because NCCL's steps lie between them

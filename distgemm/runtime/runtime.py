@@ -256,7 +256,7 @@ class Runtime:
 
     def _plan(self, agreed: Agreed, schedule: str) -> Plan:
         backend, reason = self._backend_of(task := agreed.task)
-        remarks = [self.remark, reason]
+        remarks = [reason]
         has_inbox = self.transport.inbox_bytes > 0
         setting = Setting(backend, self.transport.name, self.link, agreed.sms, has_inbox)
         setting = setting._replace(network=self.network, hosts=self.transport.hosts)
@@ -267,9 +267,11 @@ class Runtime:
             )
         with self.poisoning_on_error():
             plan = planner.plan(task, setting, schedule)
-        if not any(remarks):
-            return plan
-        return dataclasses.replace(plan, why="; ".join(filter(None, [plan.why, *remarks])))
+        return dataclasses.replace(plan, why=self.why(plan.why, *remarks))
+
+    def why(self, *reasons: str) -> str:
+        """For a plan. It ends with any reason that the group is not the best there could be."""
+        return "; ".join(filter(None, [*reasons, self.remark]))
 
     @torch.inference_mode(False)  # its views of the group's memory serve calls in any mode
     def _bind(self, call: Call, messages: signature.Messages, aliased: tuple[bool, ...]) -> Bound:
