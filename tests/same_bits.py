@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 import distgemm as dg
+from distgemm.gemms.families import FAMILIES
 from distgemm.gemms.hopper import choice, tuning
 from distgemm.gemms.hopper.config import Tiling, Variant
 from distgemm.gemms.hopper.tilings import configs_for
@@ -177,8 +178,12 @@ def case(function):
         start, backend, tally = time.monotonic(), group.runtime.backend, Tally(group)
         if backend == "hopper" and LEAVES % group.size == 0:
             _compile_ahead(group)
+
+        def groups_family(dtype, capability):
+            return FAMILIES["portable" if FAMILIES[backend].lacks(Variant(dtype)) else backend]
+
         # The promise holds within one backend, so local calls get the group's.
-        with mock.patch.object(runtime, "best_backend", return_value=backend):
+        with mock.patch.object(runtime, "local_family", groups_family):
             function(group, tally)
         print(f"{time.monotonic() - start:.1f} s")
         assert not tally.differences, "\n".join(tally.differences[:40])

@@ -128,9 +128,7 @@ def _check(name: str, layer: nn.Module, scaling: str) -> None:
             if weight.scaling != scaling:
                 raise ValueError(f"{name} is already quantized, with scaling={weight.scaling!r}")
         elif not is_plain_shard(weight):
-            raise TypeError(
-                f"{name} cannot be quantized: it is parametrised or under FSDP"
-            )
+            raise TypeError(f"{name} cannot be quantized: it is parametrised or under FSDP")
         elif weight.is_meta:
             raise ValueError(f"{name} is on the meta device; load its weights first")
         elif not is_supported(weight.dtype):

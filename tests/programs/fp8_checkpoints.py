@@ -155,9 +155,7 @@ def hugging_face(group, numbers):
             dg.nn.load_safetensors(model, path := written(stored, "fp8", group))
         loaded, expected = (dg.nn.full_state_dict(each) for each in (model, widened))
         for key, weight in expected.items():
-            is_quantized = (
-                "proj" in key and "_a_proj" not in key
-            )  # those are not sharded
+            is_quantized = "proj" in key and "_a_proj" not in key  # those are not sharded
             assert loaded[key].dtype == (E4M3 if is_quantized else torch.float32), key
             scale = loaded.get(key + SCALE, torch.ones(()))
             equal(fp8_weight.widened(loaded[key], scale, weight), weight)
