@@ -178,9 +178,12 @@ def case(function):
         start, backend, tally = time.monotonic(), group.runtime.backend, Tally(group)
         if backend == "hopper" and LEAVES % group.size == 0:
             _compile_ahead(group)
+
+        def groups_family(dtype, capability):
+            return FAMILIES["portable" if FAMILIES[backend].lacks(Variant(dtype)) else backend]
+
         # The promise holds within one backend, so local calls get the group's.
-        alike = mock.patch.object(runtime, "local_family", return_value=FAMILIES[backend])
-        with alike if backend == "portable" else contextlib.nullcontext():
+        with mock.patch.object(runtime, "local_family", groups_family):
             function(group, tally)
         print(f"{time.monotonic() - start:.1f} s")
         assert not tally.differences, "\n".join(tally.differences[:40])
