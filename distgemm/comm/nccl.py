@@ -154,7 +154,11 @@ class NcclRound(MappedRound):
     def send_chosen(
         self, frame: Frame, source: torch.Tensor, chosen: torch.Tensor, chunk: Chunk
     ) -> None:
-        self.send(frame, source, chunk)  # NCCL needs to know a transfer's size on the host
+        if not self.transport.maps(chunk.rank):
+            self.send(frame, source, chunk)  # NCCL needs to know a transfer's size on the host
+            return
+        frame.call(self._post_until, chunk.step - 1)
+        self.store_chosen(frame, source, chosen, chunk, [chunk])
 
     def send_copies(self, frame: Frame) -> None:
         Round.send_copies(self, frame)  # one by one, because NCCL's steps lie between them

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 from .. import functional
 from ..runtime.group import Group
 from ..spec.dtypes import is_fp8
+from . import expert_modules
 from .forward import layout_of
 from .graph import Kind, mark
 from .parameters import OnGroup, gather_state, local
@@ -39,7 +40,9 @@ def wrapper_prefix(model: nn.Module) -> str:
 
 def stock_plan(model: nn.Module) -> dict[str, str]:
     name, pretrained = outermost(model)
-    if not any(part.config.base_model_tp_plan for _, part in _pretrained(model)):
+    has_plan = any(part.config.base_model_tp_plan for _, part in _pretrained(model))
+    # Experts are most of a model, and need no plan.
+    if not (has_plan or (pretrained is not None and expert_modules.kept_whole(model, {}))):
         raise ValueError(f"{type(model).__name__} has no base_model_tp_plan, so pass a plan")
     return {f"{name}.{key}".lstrip("."): style for key, style in pretrained.tp_plan.items()}
 

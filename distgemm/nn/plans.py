@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from ..errors import MismatchError
 from ..runtime.group import Group, check_group, refuse_invariance
+from ..spec.leaves import EXPERTS_VARY
 from . import blocks, expert_modules, huggingface, randomness, sequence
 from .forward import Layout, embedding, install, layout_of, linear
 from .fp8 import Model
@@ -90,7 +91,7 @@ def parallelize(
             plan = {} if was_sharded else huggingface.stock_plan(model)
         styles = _match(model, plan, is_stock)
         if is_stock and not was_sharded:
-            styles = dict.fromkeys(expert_modules.found_in(model, styles), "experts") | styles
+            styles = expert_modules.kept_whole(model, styles)
         steps = _without_conflicts(model, dict(_steps(model, styles, is_stock, group, mesh)))
         groups = _share_heads(model, steps, group)
         _check_outcome(model, steps, was_sharded)
@@ -165,6 +166,7 @@ def _steps(
     modules = dict(model.named_modules(remove_duplicate=False))
     for name, word in styles.items():
         if word == expert_modules.STYLE and not (name in modules and layout_of(modules[name])):
+            refuse_invariance(group, EXPERTS_VARY)
             placements = expert_modules.placements(name, modules.get(name))
             layout = Layout(group, mesh, is_column=False, whole_features=True, name=name)
             yield name, _Step(modules[name], placements, layout)

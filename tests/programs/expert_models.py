@@ -1,6 +1,8 @@
 """Checks that `parallelize` shards the experts of transformers' models, on 2 or 4 ranks."""
 
 import copy
+import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -76,10 +78,13 @@ def checkpointed_and_compiled(group, numbers):
 
 def in_fp8(group, numbers):
     x = torch.randn(1, 20, 96, generator=numbers.generator, device=group.device)
-    for family in "mixtral", "gpt_oss":
+    for family, scaling in itertools.product(("mixtral", "gpt_oss"), ("tensor", "row", "128x128")):
         plain = tiny(family, group)
         model = dg.nn.parallelize(copy.deepcopy(plain), group)
-        dg.nn.quantize_weights(model, "128x128")
+        state = dg.nn.full_state_dict(dg.nn.quantize_weights(model, scaling))
+        for buffer in model.model.layers[1].mlp.experts.buffers():
+            buffer.zero_()
+        model.load_state_dict(state)
         with torch.no_grad():
             result, expected = (m.model.layers[1].mlp(x)[0] for m in (model, plain))
         assert 0 < (result - expected).norm() < 0.1 * expected.norm()
@@ -95,6 +100,16 @@ def by_a_plan(group, numbers):
     placements = [layer.mlp.experts.down_proj.placements[0] for layer in model.model.layers]
     assert [placement.is_shard() for placement in placements] == [True, False]
     close(model(prompt(group)).logits, plain(prompt(group)).logits)
+
+    # As transformers 5.17 has them: a plan that slices the experts, and for gpt-oss none.
+    slicing = {".gate_up_proj": "packed_colwise", ".down_proj": "rowwise", "": "moe_tp_experts"}
+    for stock in {f"model.layers.*.mlp.experts{key}": style for key, style in slicing.items()}, {}:
+        model = copy.deepcopy(plain)
+        model.config.base_model_tp_plan = stock or None
+        with mock.patch.object(type(model), "tp_plan", stock):
+            dg.nn.parallelize(model, group)
+        assert model.model.layers[1].mlp.experts.down_proj.placements == (Shard(0),)
+        close(model(prompt(group)).logits, plain(prompt(group)).logits)
 
 
 def real_sizes(group, numbers):
