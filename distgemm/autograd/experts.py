@@ -155,7 +155,8 @@ def run(
     is_plain = own.activation == experts.ACTIVATION and not (own.inward_biases or own.scales)
     if is_plain and not whole and group.size > 1:
         assert sizes is not None
-        return _in_slabs(Inputs(*tokens, *own.inward, own.down), group, sizes, slabs)
+        (x, indices, weights), (gate, up) = tokens, own.inward
+        return _in_slabs(Inputs(x, indices, weights, gate, up, own.down), group, sizes, slabs)
     if not torch.compiler.is_compiling():
         tokens, sizes = _agree(tokens, own, group, sizes)
     assert sizes is not None

@@ -176,9 +176,10 @@ class Routes:
         """
         gate, up = preactivations
         if kernels := _kernels(grad, gate, up):
-            return grad, *kernels.backward(
+            joined, of_weights = kernels.backward(
                 activation, grad, gate, up, self.places, weights.contiguous()
             )
+            return grad, joined, of_weights
         features = activate(activation, gate).mul_(up)
         of_weights = self.weigh(grad, features, weights)
         return features, gating.backward(activation, grad, gate, up), of_weights
