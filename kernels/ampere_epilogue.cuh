@@ -107,7 +107,9 @@ struct TileWriter {
         epilogue.bias[0] = arguments.epilogue.bias[tile.panel];
         epilogue.c.data = epilogue.c.at(0, 0, tile.batch);
         for_each_pass(accumulators, tile, 0, result.rows, [&](Run(&runs)[2]) {
-            auto exists = [&](Run& run) { return run.row < result.rows && run.column < result.columns; };
+            auto exists = [&](const Run& run) {
+                return run.row < result.rows && run.column < result.columns;
+            };
             if constexpr (kGated) {
                 if (exists(runs[0])) write_gated(runs[0], runs[1], tile.batch);
             } else {
