@@ -136,6 +136,10 @@ struct GemmArguments {
     int prefetched_steps;  // in a gather while its first tile waits, and else during the launch
     int lookahead;         // steps by which the prefetches then lead the loads, if they go on
     int a_readers, b_readers;  // clusters that take turns at prefetching that operand, if any
+    // With groups. The grouped dimension's i-th row is row `indices[i]` of `indexed`.
+    Matrix indexed;
+    const int* indices;
+    const float* row_weights;  // multiply the result, after its activation
 };
 
 // Each operand is given the way round in which its rows are contiguous.
@@ -220,9 +224,9 @@ struct CastArguments {
 
 struct SortArguments {
     const u8* indices;
-    int *sorted, *order, *ends, *places;
+    int *sorted, *order, *ends, *places, *tokens;
     int* counts;  // [chunks, experts + 1]
-    int routes, experts;
+    int routes, experts, choices;
     int is_wide;  // whether the indices have 64 bits
 };
 

@@ -10,8 +10,9 @@ from torch.distributed.tensor import Shard
 
 from ..functional import mixture_of_experts
 from ..ops.expert_mlps import Experts
-from ..runtime.group import Group, check_group
+from ..runtime.group import Group, check_group, refuse_invariance
 from ..spec.activations import GATED
+from ..spec.leaves import EXPERTS_VARY
 from ..spec.spec import check_choice
 from .forward import Layout, install, marked
 from .fp8 import INPUT_SCALINGS
@@ -66,6 +67,7 @@ class MixtureOfExperts(ParallelModule):
         dtype: torch.dtype | None = None,
     ) -> None:
         check_group(group)
+        refuse_invariance(group, EXPERTS_VARY)
         super().__init__()
         inward = num_experts, intermediate_size, hidden_size
         if not all(isinstance(size, int) and size > 0 for size in inward):

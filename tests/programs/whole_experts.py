@@ -8,7 +8,8 @@ import torch
 
 import distgemm as dg
 from distgemm.comm.transport import DATA_OFFSET
-from distgemm.ops import exchange
+from distgemm.ops import exchange, routing
+from distgemm.ops.routing import Routes
 from tests.exact import assert_exact, lopsided
 from tests.programs import experts
 from tests.programs.experts import Case, assert_near, unsharded
@@ -17,9 +18,9 @@ from tests.programs.operations import main
 WHOLE = {"shard": "experts"}
 
 
-def routed():
+def routed(beyond=0):
     """Even few tokens then go only where they chose."""
-    return mock.patch.object(exchange, "FEW_BYTES", 0)
+    return mock.patch.object(exchange, "FEW_BYTES", beyond)
 
 
 def ways(group):
@@ -40,6 +41,19 @@ def any_division(group, numbers):
             assert_exact(case.step(lambda *inputs, case=case: case.layer(*inputs[:3])), result)
             for grad, first in zip(case.gradients(), gradients, strict=True):
                 assert_exact(grad, first)
+
+
+def tokens_stay_unsorted(group, numbers):
+    """The GEMMs pick their rows and weigh them, so the sum after them has no weights."""
+    for shard, bias in ("experts", False), ("experts", True), ("features", False):
+        case = Case(group, numbers, lopsided(50, group.size), shard=shard, bias=bias)
+        with (
+            mock.patch.object(Routes, "spread", side_effect=AssertionError("a sorted copy")),
+            mock.patch.object(routing, "collect", wraps=routing.collect) as collect,
+        ):
+            case.check(case.step())
+        assert all(call.args[2] is None for call in collect.call_args_list)
+        assert collect.called or not case.layer.down_proj.to_local().numel()
 
 
 @routed()
@@ -162,6 +176,21 @@ class Exact:
         return graph, result
 
 
+def executors_of(case):
+    """Those of the routing, the tokens and the results, where each is a plain collective."""
+    runtime, found = case.group.runtime, []
+
+    def run(*arguments, run=runtime.run):
+        results = run(*arguments)
+        found.append(runtime.last_plan.executor)
+        return results
+
+    with mock.patch.object(runtime, "run", run):
+        case()
+    return found
+
+
+@routed(1 << 19)
 def exact_under_any_skew(group, numbers):
     torch.manual_seed(group.rank)
     for tokens in 1500, 6:
@@ -170,9 +199,10 @@ def exact_under_any_skew(group, numbers):
             expected = case.draw(only)
             assert_exact(case(), expected, f"{tokens} tokens to experts {only}")
         if group.size > 1 and group.runtime.transport.inbox_bytes:
-            assert (group.last_plan.executor == "low-latency") == (tokens == 6)
+            assert (executors_of(case) == ["low-latency"] * 3) == (tokens == 6), executors_of(case)
 
 
+@routed(1 << 19)
 def replays_with_new_routing(group, numbers):
     """Where no graph can be captured, a few calls stand in."""
     torch.manual_seed(group.rank)
@@ -191,7 +221,7 @@ def replays_with_new_routing(group, numbers):
 def tokens_go_only_where_they_chose(group, numbers):
     """Looks at what has arrived in the group's memory."""
     transport, sizes = group.runtime.transport, [40] * group.size
-    if group.size == 1 or transport.name == "nccl":
+    if group.size == 1 or "nccl" in transport.name:
         return
     chosen = numbers(group.size, sum(sizes)) > 0
     x = numbers(40, 64).abs() + 1
@@ -272,9 +302,10 @@ def whole_mismatches(group, numbers):
     case.check(case.step())
 
 
+@routed()
 def a_rank_drops_out(group, numbers):
     """On a GPU it skips a replay, and on a CPU it raises while its tokens leave."""
-    if group.size == 1 or group.runtime.transport.name == "nccl":
+    if group.size == 1 or "nccl" in group.runtime.transport.name:
         return
     doomed, is_last = dg.init(timeout=5), group.rank == group.size - 1
     case = Exact(doomed, numbers, 2048)
@@ -302,6 +333,7 @@ CASES = [
     any_division,
     exact_under_any_skew,
     tokens_go_only_where_they_chose,
+    tokens_stay_unsorted,
     odd_shapes,
     biases_and_gates,
     second_derivatives,
