@@ -260,7 +260,7 @@ def all_reduce(
     the first FP8. The sum counts once in the loss.
     """
     check_group(group)
-    is_plain = c is rms_norm is out is out_dtype is out_scaling is None
+    is_plain = c is rms_norm is out is None and out_dtype is None and out_scaling is None
     if is_plain and isinstance(x, torch.Tensor) and (invariant is None or type(invariant) is bool):
         return replicas.all_reduce(x, group, invariant)
     options, others = ({}, []) if rms_norm is None else ({"eps": eps}, [("rms_norm", rms_norm)])

@@ -72,10 +72,10 @@ class Exchange(NamedTuple):
 
 def exchanges(sent_type: str, *, gathers: bool) -> set[Exchange]:
     """Every build that a gather, or a reduction with wide results, may need."""
-    modes = [mode for mode in MODES if (mode == "gather") == gathers]
+    modes, either = [mode for mode in MODES if (mode == "gather") == gathers], (False, True)
     return {
         Exchange.of(sent_type, mode, ranks, norms=norms and mode != "scatter", plain=plain)
-        for mode, ranks, norms, plain in itertools.product(modes, (2, 4, 8), *[(False, True)] * 2)
+        for mode, ranks, norms, plain in itertools.product(modes, (2, 4, 8), either, either)
     }
 
 

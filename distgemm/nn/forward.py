@@ -133,7 +133,7 @@ def _spec_of(is_column: bool, biased: str, activation: str | None, invariant: bo
     any_tensor = torch.empty(0, device="meta")
     biases = [any_tensor if letter == "y" else None for letter in biased]
     b, bias = ([any_tensor] * len(biases), biases) if len(biases) > 1 else (any_tensor, biases[0])
-    keywords = {"bias": bias if "y" in biased else None, "activation": activation}
+    keywords: dict[str, Any] = {"bias": bias if "y" in biased else None, "activation": activation}
     operation = "gemm" if is_column else "gemm_all_reduce"
     return describe(operation, any_tensor, b, keywords, {"invariant": invariant})[0]
 

@@ -178,7 +178,7 @@ def _backward(grads: Tensors, saved: Tensors, *fields: Any) -> list[torch.Tensor
     weights, kept, recipe = saved[: layer.weights], saved[layer.weights :], RECIPES[layer.scaling]
     adjoint, leading = _ADJOINTS[layer.operation], grads[0].shape[:-1]
     if layer.activation is not None:
-        grads = gating.backward(layer.activation, grads[0], *kept[:2]).tensor_split(2, -1)
+        grads = gating.backward(layer.activation, grads[0], kept[0], kept[1]).tensor_split(2, -1)
         kept = kept[2:]
     parts, gathers = [*map(_as_rows, grads)], adjoint == "all_gather_gemm"
     of_biases = [part.sum(0, dtype=torch.float32) for part in parts if layer.needs_biases]

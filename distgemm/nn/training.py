@@ -148,7 +148,8 @@ def refuse_reparametrising(module: nn.Module, name: str, parameter: torch.Tensor
     """Sees pruning or a parametrisation take a parameter. Their code expects a plain tensor."""
     if not isinstance(parameter, DTensor) or name in module._parameters:
         return
-    is_pruned = module._parameters.get(name.removesuffix("_orig")) is parameter
+    original: object = module._parameters.get(name.removesuffix("_orig"))
+    is_pruned = original is parameter
     if (is_pruned or isinstance(module, ParametrizationList)) and parameter.device_mesh in GROUPS:
         raise TypeError(
             f"a parameter of shape {tuple(parameter.shape)} belongs to a sharded model, and cannot "

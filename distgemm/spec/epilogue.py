@@ -44,7 +44,7 @@ class Epilogue(NamedTuple):
     @property
     def is_identity(self) -> bool:
         unscaled = self.alpha == 1 and self.c is None and not self.biases
-        return unscaled and self.activation is self.amax is self.row_weights is None
+        return unscaled and self.activation is None and self.amax is self.row_weights is None
 
     def of_partials(self) -> "Epilogue":
         """For a reduction's products. The rest follows their sum."""

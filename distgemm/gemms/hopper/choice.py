@@ -173,7 +173,8 @@ def _timings(variant: Variant, shape: Shape, sms: int) -> Timing:
     each, share = _traits(variant), min(1, sms / 132)
     first, *others = shape.columns
     if not (shape.rows and any(shape.columns) and shape.batches):
-        return Timing(*np.zeros((3, len(each.size))), np.ones(len(each.size)))
+        none = np.zeros(len(each.size))
+        return Timing(none, none, none, none + 1)
     rows, columns = np.where(each.swapped, [[first], [shape.rows]], [[shape.rows], [first]])
     if variant.grouping == "rows":  # their sizes are unknown, so half a tile is wasted on each
         tile_rows = np.maximum(1, rows / each.height + 0.5)

@@ -9,7 +9,7 @@ import copy
 import math
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 from unittest import mock
 
@@ -365,6 +365,13 @@ class _ScaledRound(RigRound):
         del self._inbox
 
 
+_TRANSPORTS: dict[str, Callable[[Device, int], RigTransport]] = {
+    "scaled": Scaled,
+    "paced": Paced,
+    "loopback": Loopback,
+}
+
+
 @contextlib.contextmanager
 def _few_sms(gpu: Device) -> Iterator[Device]:
     """Makes a green context current, so that all work in the block runs on its SMs."""
@@ -397,7 +404,7 @@ def open_rig(name: str, ranks: int, backend: str | None) -> Iterator[Group]:
             stack.enter_context(mock.patch.object(fused, "describe_pushes", _paced_pushes))
         streams = get_streams(gpu)
         stack.enter_context(streams.using(streams.new_stream()))
-        transport = {"scaled": Scaled, "paced": Paced, "loopback": Loopback}[name](gpu, ranks)
+        transport = _TRANSPORTS[name](gpu, ranks)
         transport.connect()
         best = "hopper" if gpu.is_hopper else "portable"
         stores = name == "scaled" and gpu.is_hopper

@@ -54,7 +54,8 @@ def trace(case: Case, group: Group, setting: dict[str, object], path: Path) -> l
 
 
 def _trace_on_cpu(call: Callable[[], object]) -> Timeline:
-    events, starts = [], []
+    events: list[Event] = []
+    starts: list[int] = []
 
     def recording(owner: type, method: str, category: str, name: Callable[..., str]) -> Any:
         """Puts the steps that the method adds between two that read the clock."""

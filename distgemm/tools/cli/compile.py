@@ -66,7 +66,7 @@ def compile_kernels(
         raise ValueError("--training does not go with FP8, --sparse or --groups")
     if groups and (bias or accumulate or reduce_dtype):
         raise ValueError("--groups does not go with --bias, --accumulate or --reduce-dtype")
-    check_choice("--activation", activation, ACTIVATIONS)
+    check_choice("--activation", activation, tuple(ACTIVATIONS))
     call = Variant(
         dtype,
         output,

@@ -94,7 +94,7 @@ class Shards:
 
     def _load(self, model: Model) -> tuple[torch.Tensor, torch.Tensor | None]:
         weight = self._read(f"{model.name}.weight", model.dtype)
-        bias = model.bias_dtype and self._read(f"{model.name}.bias", model.bias_dtype)
+        bias = self._read(f"{model.name}.bias", model.bias_dtype) if model.bias_dtype else None
         self._layers[model.number] = weight, bias
         if len(self._layers) == len(self._models):
             self._stored.clear()
