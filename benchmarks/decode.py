@@ -80,10 +80,10 @@ def on_real_ranks(group, m):
     contenders = {"distgemm": ours, **symmetric.contenders(data, group)}
     eager = {name: eagerly(contender, group) for name, contender in contenders.items()}
     for how, us in (("replayed", microseconds(contenders, group)), ("eager", eager)):
-        own, theirs = us.pop("distgemm"), min(us.values())
+        own, theirs = us.pop("distgemm"), min(us.values(), default=None)
+        beside = f"torch {theirs:.1f} us, {own / theirs:.2f}x" if theirs else data.notes[0]
         if group.rank == 0:
-            figures = f"{own:.1f} us, torch {theirs:.1f} us, {own / theirs:.2f}x"
-            print(f"P={group.size} M={m} {how}: {figures}; {group.last_plan.schedule}", flush=True)
+            print(f"P={group.size} M={m} {how}: {own:.1f} us, {beside}", flush=True)
 
 
 def main():

@@ -8,7 +8,6 @@ prepares for it, and counts twice that pass's operations.
 
 import argparse
 import functools
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -17,14 +16,13 @@ import distgemm as dg
 from distgemm.gemms.hopper import precompile
 from distgemm.gemms.hopper.config import Variant
 from distgemm.gemms.hopper.tilings import configs_for
-from distgemm.ops import routed_gemm
 from distgemm.tools.bench.timing import Effort, compare
 
 SIZES = ["24576x1536x256", "32768x4096x1024"]
 GRADIENTS = ["x", "weights", "gate", "up", "down"]
 
 
-def compile_ahead(with_copies):
+def compile_ahead():
     """The kernels that large layers take, on all cores at once."""
     rows = Variant(grouping="rows")
     inward = rows._replace(activation="swiglu", indexed="a", weighs_rows=True)
@@ -32,7 +30,6 @@ def compile_ahead(with_copies):
     variants = {rows, inward, inward._replace(keeps_preactivations=True)}
     variants |= {rows._replace(b_k_major=False, indexed=operand) for operand in ("", "a")}
     variants |= {depth._replace(indexed=operand) for operand in "ab"}
-    variants |= {variant._replace(indexed="") for variant in variants if with_copies}
     configs = (config for variant in variants for config in configs_for(variant))
     recipes = [config.recipe() for config in configs if config.tiling[:2] == (128, 256)]
     list(precompile.compile_in_parallel(recipes))
@@ -46,14 +43,6 @@ def by_torch(x, indices, weights, both, down):
     results = torch._grouped_mm(F.silu(gate) * up, down.mT, offs=offs)
     results = results.index_select(0, order.argsort()).view(*indices.shape, -1)
     return torch.bmm(weights[:, None].to(x.dtype), results)[:, 0]
-
-
-def from_copies(a, bs, routes, group, tokens="", multiply=routed_gemm.multiply, **options):
-    if tokens == "b":
-        bs = [routes.spread(bs[0])]
-    elif tokens:
-        a = routes.spread(a) if bs[0].dim() == 3 else routes.spread(a.T).T
-    return multiply(a, bs, routes, group, **options)
 
 
 def one_pass(name, layer, leaves, grad, _=0):
@@ -97,15 +86,9 @@ def measure(size, options, group):
         "distgemm": (ours, [x, weights, *layer.parameters()]),
         "torch": (lambda: by_torch(x, indices, weights, both, down), [x, weights, both, down]),
     }
-    if options.copies:
-        patched = mock.patch.object(routed_gemm, "multiply", from_copies)
-        layers["copies"] = layers["distgemm"]
 
     def calls(name):
-        made = {k: functools.partial(one_pass, name, *each, grad) for k, each in layers.items()}
-        if options.copies:
-            made["copies"] = patched(lambda _=0, call=made["copies"]: call())
-        return made
+        return {k: functools.partial(one_pass, name, *each, grad) for k, each in layers.items()}
 
     print(f"{size}, {count} experts, top {options.top_k}", flush=True)
     flops, seconds = 6 * tokens * options.top_k * hidden * width, {}
@@ -131,10 +114,8 @@ def measure(size, options, group):
         for name, got, right in zip(["result", *GRADIENTS], found, expected, strict=True)
     }
     print("  off torch's by", ", ".join(f"{name} {error:.4f}" for name, error in errors.items()))
-    for name in "forward", "both":
-        for key, call in calls(name).items():
-            if key != "torch":
-                print_kernels(f"{key}, {name}", call)
+    for name in ("forward", "both") if options.kernels else ():
+        print_kernels(name, calls(name)["distgemm"])
     return all(error < 0.03 for error in errors.values())
 
 
@@ -143,9 +124,9 @@ def main():
     parser.add_argument("sizes", nargs="*", default=SIZES, metavar="TOKENSxHIDDENxWIDTH")
     parser.add_argument("--experts", type=int, default=128)
     parser.add_argument("--top-k", type=int, default=8)
-    parser.add_argument("--copies", action="store_true", help="time it on sorted copies too")
+    parser.add_argument("--kernels", action="store_true", help="list each kernel's time")
     options = parser.parse_args()
-    compile_ahead(options.copies)
+    compile_ahead()
     with dg.init() as group, torch.cuda.stream(torch.cuda.Stream()):
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
         agrees = [measure(size, options, group) for size in options.sizes]

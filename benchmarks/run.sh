@@ -8,14 +8,14 @@ parts="gemm middle gemm-tn activations invariant fp8-tensor fp8-block grouped sp
 loopback-scatter loopback-scatter-held-out loopback-all-reduce loopback-all-reduce-held-out
 loopback-invariant paced paced-held-out scaled scaled-held-out async-tp-2 async-tp-4
 decode-1 decode-2 decode-4 decode-8 host-time new-token-count layers sequence-parallel experts
-fp8-mlp fp8-loss first-call tables"
+fp8-mlp fp8-loss tables"
 
 bench() {
-    python -m distgemm bench --json "$results/$part.json" --rounds 3 "$@"
+    python -m distgemm bench --json "$results/$part.json" --rounds 11 --turn-seconds 0.003 "$@"
 }
 
 local_gemm() {
-    bench --op gemm --turn-seconds 0.04 "$@"
+    bench --op gemm --rounds 17 "$@"
 }
 
 rig() {
@@ -53,17 +53,16 @@ measure() {
     sparse)
         local_gemm --sparse --shape 8192x8192x8192 --shape 4096x4096x4096 --shape 2048x7168x8192
         ;;
-    ampere) local_gemm --suite all --backend ampere --turn-seconds 0.02 ;;
-    loopback-scatter*) rig --op gemm_reduce_scatter --turn-seconds 0.025 ;;
-    loopback-all-reduce*) rig --op gemm_all_reduce --turn-seconds 0.025 ;;
+    ampere) local_gemm --suite all --backend ampere --rounds 7 ;;
+    loopback-scatter*) rig --op gemm_reduce_scatter ;;
+    loopback-all-reduce*) rig --op gemm_all_reduce ;;
     loopback-invariant)
-        bench --rig loopback --invariant --turn-seconds 0.02 --shape 512x8192x28672 \
-            --shape 4096x8192x28672
+        bench --rig loopback --invariant --shape 512x8192x28672 --shape 4096x8192x28672
         ;;
-    paced*) rig --turn-seconds 0.02 ;;
-    scaled*) rig --turn-seconds 0.002 ;;
+    paced*) rig ;;
+    scaled*) rig --rounds 3 --turn-seconds 0.002 ;;
     async-tp-*)
-        bench --ranks "${part##*-}" --shape 512x14336x8192 --shape 2048x14336x8192 \
+        bench --ranks "${part##*-}" --rounds 7 --shape 512x14336x8192 --shape 2048x14336x8192 \
             --shape 8192x14336x8192
         ;;
     decode-*) script "${part#decode-}" decode ;;
@@ -74,7 +73,6 @@ measure() {
     experts) script 1 experts ;;
     fp8-mlp) script 1 fp8_mlp ;;
     fp8-loss) script 2 fp8_loss --out "$results/fp8-loss.csv" ;;
-    first-call) script 1 first_call ;;
     tables) python "$here/tables.py" ;;
     esac
 }

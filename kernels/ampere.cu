@@ -19,8 +19,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     if constexpr (kRole == kGather) run_pusher(arguments.tables);
 
     PendingWaits pending{};
-    Mainloop mainloop{arguments, u32(__cvta_generic_to_shared(stages)), {arguments.tables, pending}};
-    // The next tile's first blocks arrive during the epilogue, and leave the last stage free for it.
+    Mainloop mainloop{
+        arguments, u32(__cvta_generic_to_shared(stages)), {arguments.tables, pending}};
+    // The next tile's first blocks arrive during the epilogue, and leave the last stage free for
+    // it.
     Staging* staging = reinterpret_cast<Staging*>(stages + (kStages - 1) * kStageBytes);
     TileWriter writer{arguments, staging[threadIdx.x / 32]};
     if (blockIdx.x < arguments.tiles) mainloop.start(tile_at(arguments, blockIdx.x));
@@ -28,7 +30,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     for (int index = blockIdx.x; index < arguments.tiles; index += gridDim.x) {
         Accumulators accumulators = {};
         mainloop.multiply(accumulators);
-        if (index + gridDim.x < arguments.tiles) mainloop.start(tile_at(arguments, index + gridDim.x));
+        if (index + gridDim.x < arguments.tiles)
+            mainloop.start(tile_at(arguments, index + gridDim.x));
         if constexpr (kRole == kScatter)
             writer.send(accumulators, tile_at(arguments, index));
         else

@@ -36,7 +36,9 @@ DG_INLINE int warp_row() { return threadIdx.x / 32 / kWarpsN * kWarpRows; }
 DG_INLINE int warp_column() { return threadIdx.x / 32 % kWarpsN * kWarpColumns; }
 
 // The same 16-byte vector of eight neighbouring lines lies in eight different groups of banks.
-DG_INLINE u32 swizzled(u32 line, u32 vector) { return line * kLineBytes + (vector ^ line % 8) * 16; }
+DG_INLINE u32 swizzled(u32 line, u32 vector) {
+    return line * kLineBytes + (vector ^ line % 8) * 16;
+}
 
 struct Tile : ListedTile {
     int batch;

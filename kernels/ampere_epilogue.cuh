@@ -37,8 +37,8 @@ struct TileWriter {
 #pragma unroll
                 for (int group = 0; group < 8; ++group) {
                     const float* pair = accumulators[each / 2][group] + each % 2 * 2;
-                    *reinterpret_cast<float2*>(&staging.rows[lane() / 4][8 * group + lane() % 4 * 2]) =
-                        {pair[0], pair[1]};
+                    *reinterpret_cast<float2*>(
+                        &staging.rows[lane() / 4][8 * group + lane() % 4 * 2]) = {pair[0], pair[1]};
                 }
             }
             __syncwarp();
@@ -71,9 +71,11 @@ struct TileWriter {
 #pragma unroll
             for (const Run& run : runs) {
                 const int row = run.row - top, column = run.column - left;
-                if (row < 0 || row >= matrix.rows || column <= -8 || column >= matrix.columns) continue;
+                if (row < 0 || row >= matrix.rows || column <= -8 || column >= matrix.columns)
+                    continue;
                 if (column >= 0) {
-                    store_row(run.values, matrix, row, column, matrix.columns - column, largest, false);
+                    store_row(run.values, matrix, row, column, matrix.columns - column, largest,
+                              false);
                     continue;
                 }
 #pragma unroll
@@ -88,8 +90,8 @@ struct TileWriter {
         const Epilogue& epilogue = arguments.epilogue;
         const int row = gate.row, column = gate.column, valid = arguments.d[0].columns - column;
         auto store = [&](int output, const Run& run, bool reports) {
-            store_row(run.values, output_of(arguments.d[output], batch), row, column, valid, largest,
-                      reports);
+            store_row(run.values, output_of(arguments.d[output], batch), row, column, valid,
+                      largest, reports);
         };
         scale_and_add(gate.values, epilogue, epilogue.bias[0], row, column, valid);
         scale_and_add(up.values, epilogue, epilogue.bias[1], row, column, valid);
@@ -131,7 +133,8 @@ struct TileWriter {
 #pragma unroll 1
         for (int route = 0; route < tile.count; ++route) {
             const Destination& target = destination(route);
-            store_unchanged(accumulators, tile, output_of(target.matrix, 0), target.row, target.column);
+            store_unchanged(accumulators, tile, output_of(target.matrix, 0), target.row,
+                            target.column);
         }
         __syncthreads();
 #pragma unroll 1

@@ -40,13 +40,14 @@ struct OperandCopier {
 struct Fragments {
     u32 a[kStrips][4], b[4][4];
 
-    // Loads 16 rows or columns, which start `offset` behind the warp's `first`. The four matrices go
-    // down and then along K for a, and along K and then across for b, as mma takes them.
+    // Loads 16 rows or columns, which start `offset` behind the warp's `first`. The four matrices
+    // go down and then along K for a, and along K and then across for b, as mma takes them.
     template <bool k_major, bool is_a>
     static DG_INLINE void load(u32 (&words)[4], u32 operand, int first, int offset, int slice) {
         const int low = lane() / 8 % 2, high = lane() / 16;
         const int outer = first + 8 * (is_a ? low : high), k = 8 * (is_a ? high : low);
-        // Written so that the compiler can keep a few places in registers, and add constants to them.
+        // Written so that the compiler can keep a few places in registers, and add constants to
+        // them.
         const int inner = outer + offset % 64, box = inner / 64 + offset / 64;
         const u32 place =
             k_major ? swizzled(outer + lane() % 8, k / 8 + 2 * slice) + offset * kLineBytes
@@ -102,7 +103,8 @@ struct Mainloop {
     // A `ragged` block reaches beyond K. Only that kind pays for counting its bytes.
     template <bool ragged>
     DG_INLINE bool has_block(int position) const {
-        return position < arguments.k_blocks && (k_at(position) + kTileK > arguments.depth) == ragged;
+        return position < arguments.k_blocks &&
+               (k_at(position) + kTileK > arguments.depth) == ragged;
     }
 
     // Does nothing for a block of the other kind. Each operand's copies are spread over the parts.
@@ -168,7 +170,8 @@ struct Mainloop {
                     wait_for_copies<kStages - 2>();
                     __syncthreads();
                     written = read;
-                    read = read == stages + (kStages - 1) * kStageBytes ? stages : read + kStageBytes;
+                    read =
+                        read == stages + (kStages - 1) * kStageBytes ? stages : read + kStageBytes;
                 }
                 // After the last step this loads what nothing uses, which is cheaper than a branch.
                 fragments[(slice + 1) % 2].load(read, (slice + 1) % kSlices);

@@ -133,9 +133,7 @@ struct GemmArguments {
     int tiles, tile_rows, tile_columns;
     int panel_ends[kMaxPanels];
     int band;              // rows that are swept together
-    int prefetched_steps;  // in a gather while its first tile waits, and else during the launch
-    int lookahead;         // steps by which the prefetches then lead the loads, if they go on
-    int a_readers, b_readers;  // clusters that take turns at prefetching that operand, if any
+    int prefetched_steps;  // of b: in a gather while its first tile waits, else during the launch
     // With groups. The grouped dimension's i-th row is row `indices[i]` of `indexed`.
     Matrix indexed;
     const int* indices;
@@ -148,7 +146,7 @@ struct AmpereArguments {
     Epilogue epilogue;
     Tables tables;
     int depth, k_blocks;
-    int is_plain;  // the epilogue does nothing
+    int is_plain;                                                      // the epilogue does nothing
     int tiles, tile_rows, tile_columns, panel_ends[kMaxPanels], band;  // as in GemmArguments
 };
 

@@ -28,7 +28,8 @@ DG_INLINE void stage_pairs(u8* box, int index, Pair pair) {
                                                 threadIdx.x / 32 % 4 * 32 + lane() / 8 % 2 * 16)
                                : box + box_offset(lane() % 16, 8 * i + lane() / 16 * 16);
         store_matrices<kTransposesBoxes>(
-            shared_address(target), {pair(first), pair(first + 1), pair(first + 2), pair(first + 3)});
+            shared_address(target),
+            {pair(first), pair(first + 1), pair(first + 2), pair(first + 3)});
     }
 }
 

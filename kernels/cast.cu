@@ -25,7 +25,7 @@ struct alignas(kSize == 1 ? 8 : 16) Run {
 };
 
 struct Patch {
-    int x, y;                    // within the tile, in patches
+    int x, y;                   // within the tile, in patches
     int tile_row, tile_column;  // in tiles
     Run runs[kPatch];
     float scales[kPatch];  // of an FP8 source's rows
@@ -49,9 +49,10 @@ struct Patch {
         }
 #pragma unroll
         for (int row = 0; kSource == kFp8 && row < kPatch; ++row)
-            scales[row] = top + row < source.rows
-                              ? load_element<kFp32>(arguments.source_scales.at(top + row, tile_column))
-                              : 0;
+            scales[row] =
+                top + row < source.rows
+                    ? load_element<kFp32>(arguments.source_scales.at(top + row, tile_column))
+                    : 0;
     }
 
     static DG_INLINE Run ragged_run(const u8* start, int count) {

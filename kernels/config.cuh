@@ -46,8 +46,6 @@ constexpr int kColumnShares = kTransposed ? kTeamWarps / 4 : 1;
 // only in steps of 64. The kernel then sees the transposed product, but for storing it.
 constexpr bool kSwapped = DG_SWAPPED, kTransposesBoxes = kTransposed || kSwapped;
 
-constexpr bool kLooksAhead = kRole == kLocal && kForm != kSparse && kGrouping == kUngrouped;
-
 // With an invariant order, how many of its leaves the product has. See leaves.cuh.
 constexpr int kLeaves = DG_LEAVES;
 constexpr bool kRoundsLeaves = DG_ROUNDS_LEAVES;

@@ -153,7 +153,8 @@ struct ResultWriter {
         const Destination& destination = arguments.d[output];
         const int rows = kGrouping == kGroupsOfRows ? tile.end : destination.matrix.rows;
         const int column = tile.column + first_column(team_warp) + box_start(box);
-        const int top = kSwapped ? column + team_warp % 4 * 16 : tile.row + strip_row(team_warp, strip);
+        const int top =
+            kSwapped ? column + team_warp % 4 * 16 : tile.row + strip_row(team_warp, strip);
         const int left = kSwapped ? tile.row + first_row(team_warp, strip) : column;
         store_box(destination, rows, slots[cursor.slot], top, left,
                   kGrouping == kGroupsOfRows ? 0 : tile.batch);

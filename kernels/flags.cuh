@@ -111,7 +111,8 @@ DG_INLINE u64 announcement(u32 plan, u32 round) { return u64(plan) << 32 | round
 DG_INLINE bool hear(Control* control, int peer, u32 plan, u32 round) {
     const u64* entered = &control->entered[peer][round % 2];
     u64 seen;
-    if (!wait_until(control, peer, [&] { return u32(seen = peek(entered)) == round; })) return false;
+    if (!wait_until(control, peer, [&] { return u32(seen = peek(entered)) == round; }))
+        return false;
     if (seen >> 32 == plan) return true;
     post(&control->plan, plan);  // which another block may not have done yet
     give_up(control, kPlansDiffer, peer);

@@ -19,12 +19,13 @@
 DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int warp) {
     const int team = kTeams > 1 ? warp / kTeamWarps : 0, team_warp = warp % kTeamWarps;
     int steps = k_steps(arguments);
-    const Seat seat = Seat::mine();
+    const ClusterCoord cta = ClusterCoord::mine();
     ResultWriter writer{arguments, shared, shared.boxes[warp], team_warp,
                         has_bad_offsets(arguments)};
     Accumulators accumulators;
     Cursor cursor;
     cursor.skip(team * steps);
+    stagger_warpgroups(shared, warp);
     u32 parity = 0;
     for (int index = first_tile() + team * cluster_count();;
          index += kTeams * cluster_count(), parity ^= 1) {
@@ -49,16 +50,17 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
             auto if_last = [&](Tile current) {
                 if (leaf == kOwnLeaves - 1) late(current);
             };
-            multiply(accumulators, shared, cursor, steps / kOwnLeaves, team_warp, seat, early, if_last);
+            multiply(accumulators, shared, cursor, steps / kOwnLeaves, team_warp, cta, early,
+                     if_last);
         });
         trace_end(team_warp == 0, index, kMultiplying, tile.row, tile.column);
         trace_start(team_warp == 0, index, kWriting);
         if constexpr (kForm == kScaled)
             apply_tile_scales(accumulators[0], shared, team_warp, parity);
         if constexpr (kTeams > 1) cursor.skip(steps);
-        if constexpr (kSplits > 1) total_splits(accumulators, shared, team_warp, seat, parity);
+        if constexpr (kSplits > 1) total_splits(accumulators, shared, team_warp, cta, parity);
         if constexpr (kLeaves == 8) round_leaf(accumulators[0]);  // as a two-shot total is
-        if (seat.owns(team_warp)) writer.write(accumulators, bias, weights, tile);
+        if (cta.owns(team_warp)) writer.write(accumulators, bias, weights, tile);
         trace_end(team_warp == 0, index, kWriting, tile.row, tile.column);
     }
     writer.finish();
@@ -89,8 +91,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) __cluster_dims__(kClus
             if constexpr (kHasScales) run_scale_loader(arguments, shared);
         } else if constexpr (kIndexed != kUnindexed) {
             if (warp < 3) run_row_loader(arguments, shared, warp - 1);
-        } else if constexpr (kLooksAhead) {
-            if (warp == 2 && elect_one()) run_prefetcher(arguments, shared);
         } else if constexpr (kRole == kGather) {
             run_pusher(arguments.tables);
         } else if constexpr (kRole == kScatter) {

@@ -35,7 +35,8 @@ struct RowIndices {
         u32 wanted[kSlabs / kCount];
 #pragma unroll
         for (int columns = 0; columns < kSlabs / kCount; ++columns)
-            wanted[columns] = first_byte + 128 * columns < source.columns * (128 / kTileK) ? ~0u : 0;
+            wanted[columns] =
+                first_byte + 128 * columns < source.columns * (128 / kTileK) ? ~0u : 0;
 #pragma unroll
         for (int rows = 0; rows < kCount; ++rows)
 #pragma unroll
@@ -52,13 +53,13 @@ struct RowIndices {
 
 // `warp` is 0 or 1.
 DG_INLINE void run_row_loader(const GemmArguments& arguments, Shared& shared, int warp) {
-    const Seat seat = Seat::mine();
+    const ClusterCoord cta = ClusterCoord::mine();
     const int first_row = 4 * warp + lane() / 8, vector = lane() % 8;
     const u8* operand = kIndexed == kIndexedB ? shared.stages[0].b : shared.stages[0].a;
     const u32 target = shared_address(operand) + 128 * first_row + 16 * (vector ^ first_row);
     TileWalk walk{arguments};
     Cursor cursor;
-    for (int index = first_tile(); walk.reach(index, seat); index += cluster_count()) {
+    for (int index = first_tile(); walk.reach(index, cta); index += cluster_count()) {
         const int left = kIndexed == kIndexedB ? walk.tile.column : walk.tile.row;
         RowIndices next(walk, 0, first_row);
 #pragma unroll 1

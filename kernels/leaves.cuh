@@ -2,7 +2,7 @@
 // zero, and one tree adds them: ((0 + 1) + (2 + 3)) + ((4 + 5) + (6 + 7)). A CTA has a subtree.
 // Split K and the sums between ranks continue the same tree.
 #pragma once
-#include "config.cuh"
+#include "pipeline.cuh"
 
 constexpr int kOwnLeaves = kLeaves > kSplits ? kLeaves / kSplits : 1;
 constexpr int kLeafValues = kStripColumns / 2;
@@ -14,6 +14,13 @@ DG_INLINE void round_leaf(float (&values)[kLeafValues]) {
         const Vector<kBf16, 2> pair{{pack<kBf16>(values[i], values[i + 1])}};
         values[i] = pair.get(0), values[i + 1] = pair.get(1);
     }
+}
+
+// A warpgroup that starts late stays behind, and so multiplies while the other adds its leaves.
+DG_INLINE void stagger_warpgroups(Shared& shared, int warp) {
+    if (kOwnLeaves == 1 || kGrouping != kUngrouped || warp / 4 != 1) return;
+    shared.stage_filled[0].wait(0);
+    __nanosleep(500);
 }
 
 // `multiply(leaf)` leaves that leaf's product in `values`. This is one loop, because ptxas would

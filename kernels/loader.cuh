@@ -1,6 +1,7 @@
 // The loader: one thread that fills the stages, and in a gather waits for chunks as it needs them.
 #pragma once
-#include "prefetch.cuh"
+#include "loads.cuh"
+#include "tiles.cuh"
 #include "trace.cuh"
 
 DG_INLINE void await_chunk(const Tables& tables, const Wait& wait) {
@@ -8,6 +9,35 @@ DG_INLINE void await_chunk(const Tables& tables, const Wait& wait) {
     wait_for_flag(tables.control, wait);
     trace_wait(true, 1u << lane(), kAwaitingChunk, start, wait.flag, wait.sender);
     fence_async_global();
+}
+
+// Into L2.
+DG_INLINE void prefetch_b(const TileWalk& walk, ClusterCoord cta) {
+    const TileLoads loads(walk.arguments, walk.tile, cta);
+    const int positions = min(walk.arguments.k_blocks, walk.arguments.prefetched_steps * kSplits);
+#pragma unroll 1
+    for (int position = cta.split; position < positions; position += kSplits)
+        loads.for_each_b_box(walk.tile, walk.block_at(position) * kTileK,
+                             [](const TensorMap& map, int, Coordinates at, bool wanted) {
+                                 if (wanted) tma_prefetch(map, at);
+                             });
+}
+
+// The kernel before may still be writing b, but L2 is where those writes go too.
+DG_INLINE void prefetch_during_launch(const GemmArguments& arguments) {
+    const ClusterCoord cta = ClusterCoord::mine();
+    TileWalk walk{arguments};
+    if (arguments.prefetched_steps > 0 && walk.reach(first_tile(), cta)) prefetch_b(walk, cta);
+}
+
+// The weights need not wait for a gather's chunks.
+DG_INLINE void prefetch_during_wait(const TileWalk& walk, ClusterCoord cta) {
+    const GemmArguments& arguments = walk.arguments;
+    const ListedTile listed = listed_tile(arguments, first_tile(), cta);
+    const Wait* first = arguments.tables.waits + listed.first;
+    if (listed.count > 0 && first->position == 0 &&
+        peek(arguments.tables.control->word(first->flag)) == 0)
+        prefetch_b(walk, cta);
 }
 
 DG_INLINE void load_block(const TileWalk& walk, const TileLoads& loads, Shared& shared, u32 stage,
@@ -24,22 +54,21 @@ DG_INLINE void load_block(const TileWalk& walk, const TileLoads& loads, Shared& 
 }
 
 DG_INLINE void run_loader(const GemmArguments& arguments, Shared& shared) {
-    const Seat seat = Seat::mine();
+    const ClusterCoord cta = ClusterCoord::mine();
     TileWalk walk{arguments};
     if constexpr (kGrouping != kUngrouped) follow_previous_kernel(false);  // it may write offsets
-    bool has_tile = walk.reach(first_tile(), seat);
+    bool has_tile = walk.reach(first_tile(), cta);
     if constexpr (kGrouping == kUngrouped) follow_previous_kernel(kRole == kGather);
-    if constexpr (kRole == kGather && kForm != kSparse) prefetch_during_wait(walk, seat);
+    if constexpr (kRole == kGather && kForm != kSparse) prefetch_during_wait(walk, cta);
 
     ChunkGate gate{arguments.tables, shared.pending};
     Cursor cursor;
-    for (int index = first_tile(); has_tile;
-         has_tile = walk.reach(index += cluster_count(), seat)) {
+    for (int index = first_tile(); has_tile; has_tile = walk.reach(index += cluster_count(), cta)) {
         const int positions = walk.steps() * kSplits;
-        const TileLoads loads(arguments, walk.tile, seat);
-        if constexpr (kRole == kGather) gate.start(listed_tile(arguments, index, seat));
+        const TileLoads loads(arguments, walk.tile, cta);
+        if constexpr (kRole == kGather) gate.start(listed_tile(arguments, index, cta));
 #pragma unroll 1
-        for (int position = seat.split; position < positions; position += kSplits) {
+        for (int position = cta.split; position < positions; position += kSplits) {
             const int block = walk.block_at(position);
             if constexpr (kRole == kGather)
                 gate.reach(kLeaves > 1 ? block : position,
@@ -49,7 +78,6 @@ DG_INLINE void run_loader(const GemmArguments& arguments, Shared& shared) {
             if (position + kSplits >= positions)
                 shared.tiles[cursor.stage] = walk.tile_for_consumers();
             load_block(walk, loads, shared, cursor.stage, block);
-            if constexpr (kLooksAhead) shared.loaded = position;
             cursor.advance();
         }
     }

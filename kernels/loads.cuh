@@ -53,14 +53,14 @@ struct Share {
 // Calls `fetch(offset, source, bytes)` for this CTA's share of each sparse block.
 template <class Fetch>
 DG_INLINE void for_each_sparse_block(const GemmArguments& arguments, const Tile& tile, int k,
-                                     Seat seat, Fetch fetch) {
+                                     ClusterCoord cta, Fetch fetch) {
     constexpr int kShare = kSparseBlockBytes / kClusterM;
 #pragma unroll
     for (int offset = 0; offset < kTileN; offset += 64) {
         const Matrix& blocks = arguments.b_sides[kGated ? offset / kOutputColumns : tile.panel];
         const int block = min((tile.column + offset % kOutputColumns) / 64, blocks.rows - 1);
-        fetch(offset / 64 * kSparseBlockBytes + seat.m * kShare,
-              blocks.at(block, k / 64) + seat.m * kShare, kShare);
+        fetch(offset / 64 * kSparseBlockBytes + cta.m * kShare,
+              blocks.at(block, k / 64) + cta.m * kShare, kShare);
     }
 }
 
@@ -68,18 +68,20 @@ DG_INLINE void for_each_sparse_block(const GemmArguments& arguments, const Tile&
 // own instructions limit the pace, and kept small, because the loader has few registers.
 struct TileLoads {
     const GemmArguments& arguments;
-    const Seat seat;
+    const ClusterCoord cta;
     Share<LayoutA, kTileM, kClusterN> a;
     Share<LayoutB, kOutputColumns, DG_LOADERS_OF_B> b;  // or the gate, whose shape up has too
     u32 bytes;
 
-    DG_INLINE TileLoads(const GemmArguments& arguments, const Tile& tile, Seat seat)
-        : arguments(arguments), seat(seat) {
+    DG_INLINE TileLoads(const GemmArguments& arguments, const Tile& tile, ClusterCoord cta)
+        : arguments(arguments), cta(cta) {
         const int panel = kGated ? 0 : tile.panel;
         const u32 of_b =
-            b.aim(arguments.b[panel], (1 + panel) * sizeof(Operand), tile.column, seat.m);
-        bytes = (kIndexed == kIndexedA ? 0 : a.aim(arguments.a, 0, tile.row, seat.n)) +
-                (kIndexed == kIndexedB ? 0 : kForm == kSparse ? kBytesOfB : of_b << kGated);
+            b.aim(arguments.b[panel], (1 + panel) * sizeof(Operand), tile.column, cta.m);
+        bytes = (kIndexed == kIndexedA ? 0 : a.aim(arguments.a, 0, tile.row, cta.n)) +
+                (kIndexed == kIndexedB ? 0
+                 : kForm == kSparse    ? kBytesOfB
+                                       : of_b << kGated);
     }
 
     DG_INLINE const TensorMap& map_at(int offset) const {
@@ -91,7 +93,7 @@ struct TileLoads {
     DG_INLINE void for_each_a_box(const Tile& tile, int k, Fetch fetch) const {
         if constexpr (kIndexed == kIndexedA) return;
         a.for_each_box(
-            tile.row, k, arguments.a_batched ? tile.batch : 0, seat.n,
+            tile.row, k, arguments.a_batched ? tile.batch : 0, cta.n,
             [&](int map, int offset, Coordinates at) { fetch(map_at(map), offset, at, map >= 0); });
     }
 
@@ -100,7 +102,7 @@ struct TileLoads {
 #pragma unroll
         for (int half = 0; half < (kIndexed == kIndexedB ? 0 : kGated ? 2 : 1); ++half) {
             const bool batched = arguments.b_batched >> (kGated ? half : tile.panel) & 1;
-            b.for_each_box(tile.column, k, batched ? tile.batch : 0, seat.m,
+            b.for_each_box(tile.column, k, batched ? tile.batch : 0, cta.m,
                            [&](int map, int offset, Coordinates at) {
                                fetch(map_at(map + half * sizeof(Operand)),
                                      half * LayoutB::kBytes / 2 + offset, at, map >= 0);
@@ -111,16 +113,16 @@ struct TileLoads {
     DG_INLINE void fill(Stage& stage, Barrier& filled, const Tile& tile, int k) const {
         constexpr u16 kOneColumn = (1 << kClusterM) - 1,
                       kOneRow = ((1 << kSharers) - 1) / kOneColumn;
-        const int first_cta = seat.split * kSharers;
-        const u16 sharing_b = kOneColumn << (first_cta + seat.n * kClusterM);
+        const int first_cta = cta.split * kSharers;
+        const u16 sharing_b = kOneColumn << (first_cta + cta.n * kClusterM);
         filled.arrive_expecting(bytes);
         for_each_a_box(tile, k, [&](const TensorMap& map, int offset, Coordinates at, bool wanted) {
             tma_load<(kClusterN > 1)>(shared_address(stage.a) + offset, map, at, filled,
-                                      arguments.a_policy, kOneRow << (first_cta + seat.m), wanted);
+                                      arguments.a_policy, kOneRow << (first_cta + cta.m), wanted);
         });
         if constexpr (kForm == kSparse)
             for_each_sparse_block(
-                arguments, tile, k, seat, [&](int offset, const u8* source, u32 bytes) {
+                arguments, tile, k, cta, [&](int offset, const u8* source, u32 bytes) {
                     bulk_load<(kClusterM > 1)>(shared_address(stage.b) + offset, source, bytes,
                                                filled, arguments.b_policy, sharing_b);
                 });

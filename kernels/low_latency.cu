@@ -188,7 +188,8 @@ struct Worker {
 #pragma unroll
                 for (int i = 0; i < kInFlight; ++i)
                     if (i < count)
-                        parts[i] = peek_parcel(i == own ? source(place) : inbox(start + i, place.offset));
+                        parts[i] =
+                            peek_parcel(i == own ? source(place) : inbox(start + i, place.offset));
 #pragma unroll
                 for (int i = 0; i < kInFlight; ++i)
                     if (i < count && i != own && !parts[i].has_come()) missing = start + i;
@@ -226,7 +227,8 @@ struct Worker {
     template <class Rounded>
     DG_INLINE void keep_valid(Values& values, Rounded rounded, const Place& place) const {
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) values[i] = kPlain || i < valid(place) ? rounded.get(i) : 0;
+        for (int i = 0; i < kCount; ++i)
+            values[i] = kPlain || i < valid(place) ? rounded.get(i) : 0;
     }
 
     DG_INLINE void send_own(const Place& place, Parcel parcel) const {
@@ -249,7 +251,8 @@ struct Worker {
     }
 
     DG_INLINE void keep_gathered(const Place& place) const {
-        Parcel parcel = owns(place) ? peek_parcel(source(place)) : receive(place.owner, place.offset);
+        Parcel parcel =
+            owns(place) ? peek_parcel(source(place)) : receive(place.owner, place.offset);
         if (!is_in_step()) parcel = {kVacant, kVacant};
         *vector_at(arguments.result, place.row, place) = parcel.values<kWire>();
     }
@@ -285,8 +288,9 @@ struct Worker {
     template <Fp8 format>
     DG_INLINE void write_quantized(Values& values, const Place& place) const {
         constexpr int kLanes = kScaleBlock / kCount;
-        with_type(kPlain ? kWire : arguments.result.type,
-                  [&](auto tag) { keep_valid(values, Vector<tag.value, kCount>::rounded(values), place); });
+        with_type(kPlain ? kWire : arguments.result.type, [&](auto tag) {
+            keep_valid(values, Vector<tag.value, kCount>::rounded(values), place);
+        });
         u32 bits = 0;
 #pragma unroll
         for (const float value : values) bits = max(bits, magnitude_bits(value));
@@ -304,7 +308,8 @@ struct Worker {
     // `values` are this lane's last results, and `squares` the sum of the squares of all its own.
     DG_INLINE void normalise(int row, Values& values, float squares, int turn) {
         const int warps = arguments.team_warps, blocks = arguments.team_blocks;
-        const float total = shared.squares.sum(squares, turn, blocks, blockDim.x / 32 - 1, team_warp);
+        const float total =
+            shared.squares.sum(squares, turn, blocks, blockDim.x / 32 - 1, team_warp);
         const float scale = rsqrtf(total / arguments.result.columns + arguments.eps);
         Place place{row, team_warp * 32 + lane()};
 #pragma unroll 1

@@ -2,10 +2,10 @@
 #pragma once
 #include "products.cuh"
 
-DG_INLINE void release_stage(Shared& shared, u32 stage, Seat seat) {
+DG_INLINE void release_stage(Shared& shared, u32 stage, ClusterCoord cta) {
     if (lane() >= kSharers) return;
     if constexpr (kSharers > 1)
-        shared.stage_emptied[stage].arrive_in_cta(seat.split * kSharers + lane());
+        shared.stage_emptied[stage].arrive_in_cta(cta.split * kSharers + lane());
     else
         shared.stage_emptied[stage].arrive();
 }
@@ -14,7 +14,7 @@ DG_INLINE void release_stage(Shared& shared, u32 stage, Seat seat) {
 // and `late(tile)` once everything is issued.
 template <class Early, class Late>
 DG_INLINE void multiply(Accumulators& accumulators, Shared& shared, Cursor& cursor, int steps,
-                        int team_warp, Seat seat, Early early, Late late) {
+                        int team_warp, ClusterCoord cta, Early early, Late late) {
     u32 previous_stage = 0;
     BlockScales scales;
     auto await_stage = [&] {
@@ -29,7 +29,7 @@ DG_INLINE void multiply(Accumulators& accumulators, Shared& shared, Cursor& curs
         cursor.advance();
         // The other forms pause after each batch, so they see to the barriers while it runs.
         auto meanwhile = [&](bool first, bool last) {
-            if (first && accumulate) release_stage(shared, previous_stage, seat);
+            if (first && accumulate) release_stage(shared, previous_stage, cta);
             if (last && step + 1 < steps) await_stage();
         };
         if constexpr (kForm == kDense) {
@@ -65,5 +65,5 @@ DG_INLINE void multiply(Accumulators& accumulators, Shared& shared, Cursor& curs
     wait_for_wgmma<0>();
 #pragma unroll
     for (auto& strip : accumulators) pin(strip);
-    release_stage(shared, previous_stage, seat);
+    release_stage(shared, previous_stage, cta);
 }

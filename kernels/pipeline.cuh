@@ -54,7 +54,6 @@ struct Shared {
     Barrier partials_arrived[kTeamWarps], partials_read[kTeamWarps];
     PendingWaits pending;
     volatile u32 all_loaded;
-    volatile int loaded;  // the latest position in K
 
     DG_INLINE void init() {
         constexpr int kCopyingWarps = (kForm == kBlockScaled) + 2 * (kIndexed != kUnindexed);
@@ -70,7 +69,7 @@ struct Shared {
             partials_read[warp].init(1);
         }
         if constexpr (kForm == kScaled) scales_filled.init(32), scales_emptied.init(kTeamWarps);
-        pending.passed = 0, all_loaded = 0, loaded = 0;
+        pending.passed = 0, all_loaded = 0;
         fence_barrier_init();
     }
 };
@@ -105,10 +104,10 @@ struct SlotCursor {
 };
 
 // This CTA's place in its cluster.
-struct Seat {
+struct ClusterCoord {
     int m, n, split;
 
-    static DG_INLINE Seat mine() {
+    static DG_INLINE ClusterCoord mine() {
         const int rank = kClusterSize > 1 ? cluster_rank() : 0;
         return {rank % kClusterM, rank / kClusterM % kClusterN, kSplits > 1 ? rank / kSharers : 0};
     }

@@ -30,7 +30,7 @@ struct TeamSums {
 
     // The team has at most 32 warps that call this, `warps` in each block. All get the same bits.
     DG_INLINE float sum(float value, int turn, int blocks, int warps, int team_warp) {
-        float(&own)[32] = parts[turn % 2];
+        float (&own)[32] = parts[turn % 2];
         value = warp_sum(value);
         if (blocks == 1) {
             if (lane() == 0) own[team_warp] = value;

@@ -44,7 +44,8 @@ DG_INLINE void load_tile_scales(const TileWalk& walk, Shared& shared, u32 parity
     shared.scales_filled.arrive_after_words();
 }
 
-DG_INLINE void load_block_scales(const TileWalk& walk, Shared& shared, Cursor& cursor, Seat seat) {
+DG_INLINE void load_block_scales(const TileWalk& walk, Shared& shared, Cursor& cursor,
+                                 ClusterCoord cta) {
     const GemmArguments& arguments = walk.arguments;
     const u8* rows[kTileM / 32];
 #pragma unroll
@@ -55,7 +56,7 @@ DG_INLINE void load_block_scales(const TileWalk& walk, Shared& shared, Cursor& c
 #pragma unroll 1
     for (int step = 0; step < walk.steps(); ++step, cursor.advance()) {
         const u32 block =
-            min(u32(walk.block_at(step * kSplits + seat.split)), u32(arguments.k_blocks - 1));
+            min(u32(walk.block_at(step * kSplits + cta.split)), u32(arguments.k_blocks - 1));
         Scales& scales = shared.scales[cursor.stage];
         shared.stage_emptied[cursor.stage].wait(cursor.parity ^ 1);
 #pragma unroll
@@ -78,13 +79,13 @@ DG_INLINE void load_block_scales(const TileWalk& walk, Shared& shared, Cursor& c
 }
 
 DG_INLINE void run_scale_loader(const GemmArguments& arguments, Shared& shared) {
-    const Seat seat = Seat::mine();
+    const ClusterCoord cta = ClusterCoord::mine();
     TileWalk walk{arguments};
     Cursor cursor;
     u32 parity = 0;
-    for (int index = first_tile(); walk.reach(index, seat); index += cluster_count(), parity ^= 1) {
+    for (int index = first_tile(); walk.reach(index, cta); index += cluster_count(), parity ^= 1) {
         if constexpr (kRole == kGather) {  // the scales come with the first K
-            const ListedTile listed = listed_tile(arguments, index, seat);
+            const ListedTile listed = listed_tile(arguments, index, cta);
 #pragma unroll 1
             for (int i = lane(); i < listed.count; i += 32)
                 if (const Wait wait = arguments.tables.waits[listed.first + i]; wait.position == 0)
@@ -94,7 +95,7 @@ DG_INLINE void run_scale_loader(const GemmArguments& arguments, Shared& shared) 
         if constexpr (kForm == kScaled)
             load_tile_scales(walk, shared, parity);
         else
-            load_block_scales(walk, shared, cursor, seat);
+            load_block_scales(walk, shared, cursor, cta);
     }
     if constexpr (kForm == kBlockScaled &&
                   kGrouping != kUngrouped) {  // the stage that ends the groups

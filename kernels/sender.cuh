@@ -13,7 +13,7 @@ struct Route {
     bool has_map = false;
 
     static DG_INLINE int warp_of(int index) {
-        return Seat::mine().split + index % kOwnedWarps * kSplits;
+        return ClusterCoord::mine().split + index % kOwnedWarps * kSplits;
     }
 
     DG_INLINE void find(const Tables& tables, const ListedTile& tile, int index) {
@@ -52,7 +52,7 @@ DG_INLINE void run_sender(const GemmArguments& arguments, Shared& shared) {
     const Tables& tables = arguments.tables;
     SlotCursor cursor;
     for (int index = first_tile(); index < arguments.tiles; index += cluster_count()) {
-        const ListedTile tile = listed_tile(arguments, index, Seat::mine());
+        const ListedTile tile = listed_tile(arguments, index, ClusterCoord::mine());
         auto destination = [&](int route) -> const Destination& {
             return tables.destinations[tables.routes[tile.first + route]];
         };
@@ -86,7 +86,8 @@ DG_INLINE void run_sender(const GemmArguments& arguments, Shared& shared) {
         }
         __syncwarp();
 #pragma unroll 1
-        for (int i = lane(); i < tile.count; i += 32) count_written(tables.control, destination(i), 1);
+        for (int i = lane(); i < tile.count; i += 32)
+            count_written(tables.control, destination(i), 1);
         trace_end(true, index, kSending, tile.row, tile.column);
     }
 }

@@ -5,16 +5,16 @@
 // Split K: the owning warp adds its twins' accumulators to its own, through distributed shared
 // memory. It adds pairwise, which gives the same bits whichever of them is the owner.
 // `parity` alternates from tile to tile.
-DG_INLINE void total_splits(Accumulators& accumulators, Shared& shared, int warp, Seat seat,
+DG_INLINE void total_splits(Accumulators& accumulators, Shared& shared, int warp, ClusterCoord cta,
                             u32 parity) {
     constexpr int kQuads = kTileN / 8, kSpacing = kPartialBytes / 16;
     float4* inbox = shared.partials + warp / kSplits * (kSplits - 1) * kSpacing + lane();
-    const int twin = seat.rank() % kSharers, owner = warp % kSplits;
-    if (!seat.owns(warp)) {
-        const u32 cta = owner * kSharers + twin;
+    const int twin = cta.rank() % kSharers, owner = warp % kSplits;
+    if (!cta.owns(warp)) {
+        const u32 receiver = owner * kSharers + twin;
         const u32 target =
-            in_cta(shared_address(inbox + (seat.split - (seat.split > owner)) * kSpacing), cta);
-        const u32 arrived = in_cta(shared.partials_arrived[warp].address(), cta);
+            in_cta(shared_address(inbox + (cta.split - (cta.split > owner)) * kSpacing), receiver);
+        const u32 arrived = in_cta(shared.partials_arrived[warp].address(), receiver);
         shared.partials_read[warp].wait(parity ^ 1);
 #pragma unroll
         for (int quad = 0; quad < kStrips * kQuads; ++quad)
@@ -35,7 +35,8 @@ DG_INLINE void total_splits(Accumulators& accumulators, Shared& shared, int warp
         total[0] += near.x, total[1] += near.y, total[2] += near.z, total[3] += near.w;
         if constexpr (kSplits == 4) {
             const float4 u = partial(2, quad), v = partial(3, quad);
-            total[0] += u.x + v.x, total[1] += u.y + v.y, total[2] += u.z + v.z, total[3] += u.w + v.w;
+            total[0] += u.x + v.x, total[1] += u.y + v.y;
+            total[2] += u.z + v.z, total[3] += u.w + v.w;
         }
     }
     __syncwarp();

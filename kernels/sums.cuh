@@ -58,8 +58,8 @@ DG_INLINE void add_pieces(const Destination* destinations, const Sum& sum, u32 f
             const Destination* destination = destinations + sum.first_destination;
 #pragma unroll 4
             for (int d = sum.destinations; d > 0; --d, ++destination)
-                reinterpret_cast<Sent*>(__ldg(reinterpret_cast<const u64*>(
-                    &destination->matrix.data)))[index] = total;
+                reinterpret_cast<Sent*>(
+                    __ldg(reinterpret_cast<const u64*>(&destination->matrix.data)))[index] = total;
         } else if (const int column = index % sum.vectors_per_row * kCount; column < sum.columns) {
             write_totals(totals, epilogue, result, sum.row + index / sum.vectors_per_row,
                          sum.column + column, sum.columns - column, largest);

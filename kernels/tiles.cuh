@@ -9,9 +9,9 @@ DG_INLINE int k_steps(const GemmArguments& arguments) {
     return (arguments.k_blocks + kSplits - 1) / kSplits;
 }
 
-DG_INLINE Tile banded_tile(const GemmArguments& arguments, u32 rows, u32 index, Seat seat) {
-    auto top = [&](int row) { return (row * kClusterM + seat.m) * kTileM; };
-    auto left = [&](int column) { return (column * kClusterN + seat.n) * kOutputColumns; };
+DG_INLINE Tile banded_tile(const GemmArguments& arguments, u32 rows, u32 index, ClusterCoord cta) {
+    auto top = [&](int row) { return (row * kClusterM + cta.m) * kTileM; };
+    auto left = [&](int column) { return (column * kClusterN + cta.n) * kOutputColumns; };
     if constexpr (!kSwapped) return tile_in_bands<Tile>(arguments, rows, index, top, left);
     // The order is that of the result's tiles, in which neighbours share the weights.
     const Tile tile = tile_in_bands<Tile>(arguments, rows, index, left, top);
@@ -19,8 +19,8 @@ DG_INLINE Tile banded_tile(const GemmArguments& arguments, u32 rows, u32 index, 
 }
 
 // A distributed GEMM follows the host's list, which has the tiles in its program's order.
-DG_INLINE ListedTile listed_tile(const GemmArguments& arguments, int index, Seat seat) {
-    return arguments.tables.tiles[index * kSharers + seat.rank() % kSharers];
+DG_INLINE ListedTile listed_tile(const GemmArguments& arguments, int index, ClusterCoord cta) {
+    return arguments.tables.tiles[index * kSharers + cta.rank() % kSharers];
 }
 
 // Whether any offset decreases or overruns. A whole warp calls this.
@@ -71,20 +71,20 @@ struct TileWalk {
     }
 
     // Returns false if there is no such tile. `index` never decreases.
-    DG_INLINE bool reach(int index, Seat seat) {
-        if constexpr (kGrouping != kUngrouped) return reach_in_groups(index, seat);
+    DG_INLINE bool reach(int index, ClusterCoord cta) {
+        if constexpr (kGrouping != kUngrouped) return reach_in_groups(index, cta);
         if (index >= arguments.tiles) return false;
         if constexpr (kRole == kLocal) {
-            tile = banded_tile(arguments, arguments.tile_rows, index, seat);
+            tile = banded_tile(arguments, arguments.tile_rows, index, cta);
         } else {
-            const ListedTile listed = listed_tile(arguments, index, seat);
+            const ListedTile listed = listed_tile(arguments, index, cta);
             tile = {listed.row, listed.column, listed.panel, 0};
             if constexpr (kRole == kGather) first_block = listed.first_k_block;
         }
         return true;
     }
 
-    DG_INLINE bool reach_in_groups(int index, Seat seat) {
+    DG_INLINE bool reach_in_groups(int index, ClusterCoord cta) {
         while (index >= next_group_index) {
             const bool pads = kGrouping == kGroupsOfRows && !arguments.skips_padding;
             if (++group >= arguments.groups + pads) return false;
@@ -93,7 +93,7 @@ struct TileWalk {
             next_group_index += tile_rows() * arguments.tile_columns;
         }
         const int within = index - next_group_index + tile_rows() * arguments.tile_columns;
-        tile = banded_tile(arguments, tile_rows(), within, seat);
+        tile = banded_tile(arguments, tile_rows(), within, cta);
         tile.batch = is_padding() ? 0 : group;
         if constexpr (kGrouping == kGroupsOfRows) tile.row += start;
         return true;

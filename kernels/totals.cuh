@@ -11,7 +11,9 @@ DG_INLINE void add_terms(float (&totals)[count], int sources, bool pairwise, Ter
         for (int s = 0; s < most && s < sources; s += 4)
 #pragma unroll
             for (int i = 0; i < count; ++i) {
-                auto at = [&](int d) { return s + d < min(most, sources) ? term(s + d, i) : -0.0f; };
+                auto at = [&](int d) {
+                    return s + d < min(most, sources) ? term(s + d, i) : -0.0f;
+                };
                 totals[i] += (at(0) + at(1)) + (at(2) + at(3));
             }
         return;
@@ -24,7 +26,8 @@ DG_INLINE void add_terms(float (&totals)[count], int sources, bool pairwise, Ter
 
 template <class Stored>
 DG_INLINE bool is_vector(const Matrix& matrix, const u8* first, bool whole) {
-    return whole && matrix.column_stride == size_of(matrix.type) && u64(first) % alignof(Stored) == 0;
+    return whole && matrix.column_stride == size_of(matrix.type) &&
+           u64(first) % alignof(Stored) == 0;
 }
 
 // Neighbouring elements of a row, of which the first `valid` exist.

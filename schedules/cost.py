@@ -61,6 +61,7 @@ class Engine(NamedTuple):
     last_epilogue: float
     slowdown: float  # if it never waits, by the power limit
     background_bandwidth: float  # bytes a second that it can add while it multiplies
+    line_seconds: float = 0  # that a wave loses for each further row or column that it reads
 
     def computing(self, tiles: int) -> float:
         return -(-tiles // self.workers) * self.tile_seconds
@@ -227,7 +228,23 @@ def _play_gather(program: Program, machine: Machine, engine: Engine) -> _Played:
     return _Played(max(max(free) + engine.last_epilogue, wire.free), engine.computing(tiles))
 
 
+def _wave_seconds(program: Program, engine: Engine) -> float:
+    """A wave stays within few products. Unless they make it square, it reads more from memory."""
+    first = next((each.box for each in program.actions if isinstance(each, Product)), None)
+    if first is None or not first.area:
+        return engine.tile_seconds
+    whole, area = program.problem.whole, engine.workers * engine.height * engine.width
+
+    def lines(rows: int, columns: int) -> float:
+        height = min(whole.rows, max(min(rows, area**0.5), area / columns))
+        return float(height + min(columns, area / height))
+
+    extra = lines(max(first.rows, engine.height), first.columns) - lines(whole.rows, whole.columns)
+    return engine.tile_seconds + max(0, extra) * engine.line_seconds
+
+
 def _play_reduction(program: Program, machine: Machine, engine: Engine) -> _Played:
+    engine = engine._replace(tile_seconds=_wave_seconds(program, engine))
     start, wire = _start(program, machine)
     sums = [action for action in program.actions if isinstance(action, Sum)][::-1]
     unsent = {chunk: chunk.box.area for chunk in program.departures}

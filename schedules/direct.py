@@ -77,5 +77,5 @@ def build(problem: Problem, chunking: Chunking) -> tuple[Program, ...]:
 
 def chunkings(problem: Problem) -> Iterator[Chunking]:
     for slabs in (1, 2, 4, 8):
-        if slabs == 1 or slabs * SLAB_GRAIN <= problem.breadth:
+        if slabs == 1 or slabs * SLAB_GRAIN <= problem.full_extent:
             yield Chunking(slabs)

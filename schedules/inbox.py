@@ -35,7 +35,7 @@ class Layout(NamedTuple):
 
 
 def layout_of(problem: Problem, mode: Mode, element_size: int) -> Layout:
-    vectors, ranks = -(-problem.breadth * element_size // 16), problem.ranks
+    vectors, ranks = -(-problem.full_extent * element_size // 16), problem.ranks
     row_pieces = -(-vectors // 32)
     pieces = sum(problem.sizes) * row_pieces
     owned = {"one-shot": pieces, "two-shot": -(-pieces // ranks)}

@@ -16,7 +16,7 @@ def why_only_by_name(problem: Problem) -> str | None:
 
 def slot_elements(problem: Problem) -> int:
     """NCCL takes equal blocks, so each has the room of the largest."""
-    return -(-max(problem.sizes) * problem.breadth // PITCH_MULTIPLE) * PITCH_MULTIPLE
+    return -(-max(problem.sizes) * problem.full_extent // PITCH_MULTIPLE) * PITCH_MULTIPLE
 
 
 def needs_packing(problem: Problem) -> bool:

@@ -52,7 +52,7 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class Problem:
-    """The ranks own consecutive ranges of `sizes` along `axis`; `breadth` is the other extent.
+    """The ranks own consecutive ranges of `sizes` along `axis`; `full_extent` is the other extent.
 
     A scatter that `regathers` also gathers another matrix of the same shape and blocks meanwhile,
     as the backward pass of a gather needs. `hosts` numbers each rank's host from 0. It is empty if
@@ -61,7 +61,7 @@ class Problem:
 
     collective: Collective
     sizes: tuple[int, ...]
-    breadth: int
+    full_extent: int
     axis: int = 0
     regathers: bool = False
     hosts: tuple[int, ...] = ()
@@ -80,11 +80,11 @@ class Problem:
 
     @property
     def whole(self) -> Box:
-        return self._box(0, sum(self.sizes), 0, self.breadth)
+        return self._box(0, sum(self.sizes), 0, self.full_extent)
 
     def block(self, rank: int) -> Box:
         start = sum(self.sizes[:rank])
-        return self._box(start, start + self.sizes[rank], 0, self.breadth)
+        return self._box(start, start + self.sizes[rank], 0, self.full_extent)
 
     def result(self, rank: int) -> Box:
         """What the rank ends up with, or in a gather multiplies."""
@@ -92,8 +92,10 @@ class Problem:
 
     def slabs(self, count: int, grain: int) -> list[Box]:
         """Up to `count` near-equal cuts through all blocks, at multiples of `grain`."""
-        grains = -(-self.breadth // grain)
-        edges = sorted({min(self.breadth, grains * i // count * grain) for i in range(count + 1)})
+        grains = -(-self.full_extent // grain)
+        edges = sorted(
+            {min(self.full_extent, grains * i // count * grain) for i in range(count + 1)}
+        )
         return [self._box(0, sum(self.sizes), *pair) for pair in itertools.pairwise(edges)]
 
     def _box(self, start: int, stop: int, first: int, last: int) -> Box:

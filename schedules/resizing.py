@@ -24,7 +24,7 @@ def template_for(problem: Problem, element_size: int) -> Problem:
     """Blocks of columns set the buffers' pitch, so those stay as they are."""
     if problem.axis:
         return problem
-    spare = max(1, _MOST_PADDING // (problem.ranks * problem.breadth * element_size))
+    spare = max(1, _MOST_PADDING // (problem.ranks * problem.full_extent * element_size))
     grain = 1 << spare.bit_length() - 1
 
     def padded(size: int) -> int:
@@ -34,7 +34,7 @@ def template_for(problem: Problem, element_size: int) -> Problem:
 
 
 def row_edges(problem: Problem) -> list[int]:
-    return [0, problem.breadth] if problem.axis else [0, *itertools.accumulate(problem.sizes)]
+    return [0, problem.full_extent] if problem.axis else [0, *itertools.accumulate(problem.sizes)]
 
 
 def resize(template: Program, problem: Problem) -> Program:

@@ -86,7 +86,7 @@ def chunkings(problem: Problem) -> Iterator[Chunking]:
         found = [Chunking(joined=True), Chunking(4, first, joined=True), *found]
         found += [Chunking(slabs, turns) for slabs in (2, 4) for turns in (first, last)]
         found += [Chunking(slabs, batch=hops) for slabs in (2, 4)]
-        shard = max(problem.sizes) * problem.breadth
+        shard = max(problem.sizes) * problem.full_extent
         if shard <= MOST_PUSHED:
             cuts = [
                 Chunking(joined=True),

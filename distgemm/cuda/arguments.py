@@ -124,7 +124,7 @@ class GemmArguments(ctypes.Structure):
             *_all(c_uint64, "a_policy b_policy"),
             *_all(c_int, "k_blocks a_batched b_batched tiles tile_rows tile_columns"),
             ("panel_ends", c_int * MAX_PANELS),
-            *_all(c_int, "band prefetched_steps lookahead a_readers b_readers"),
+            *_all(c_int, "band prefetched_steps"),
             ("indexed", Matrix),
             *_all(_Pointer, "indices row_weights"),
         ]

@@ -83,11 +83,11 @@ class AllGatherGemm(Operands):
         total = sum(sizes)
         depth = total if dim == len(a_shape) - 1 else a_shape[-1]
         variant = agreed_variant(shared, ranks, shared.out_dtype, leaves := self.leaves_of(depth))
-        breadth = words_in_row(depth, shared.blocked) if variant.scaled else depth
+        full_extent = words_in_row(depth, shared.blocked) if variant.scaled else depth
         shapes: list[list[Shape]]
         if gathers_b:
             _check_blocks(sizes, ranks[0])
-            problem = Problem("gather", sizes, breadth)
+            problem = Problem("gather", sizes, full_extent)
             shapes = [[(*rank.a_shape[:-1], total)] for rank in ranks]
             fixed: Shape = (max(math.prod(rank.a_shape[:-1]) for rank in ranks),)
         else:
@@ -96,7 +96,7 @@ class AllGatherGemm(Operands):
                 problem = Problem("gather", sizes, math.prod(whole[:-1]), axis=1)
             else:
                 inner = math.prod(whole[:dim] + whole[dim + 1 : -1])
-                problem = Problem("gather", tuple(size * inner for size in sizes), breadth)
+                problem = Problem("gather", tuple(size * inner for size in sizes), full_extent)
             shapes = [[(*whole[:-1], width) for width in rank.widths] for rank in ranks]
             fixed = max((rank.widths for rank in ranks), key=sum)
         for index, rank in enumerate(ranks):

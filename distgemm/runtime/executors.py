@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ..spec.matrices import Matrices, Multiply
 
 _ADDED_BYTES_PER_SM = 9e9  # a second, by the warps that add while the others multiply
+_SECONDS_PER_REREAD_ELEMENT = 0.8e-15  # for each SM, since few of them leave the memory idle
 _TILINGS_TRIED = 4
 _SPARE_ROWS = 64  # for each rank; fewer seldom change the best tiling
 
@@ -179,6 +180,7 @@ def _engine(task: Task, config: Config, setting: Setting) -> Engine:
         timing.last_epilogue,
         timing.slowdown,
         _ADDED_BYTES_PER_SM * sms if keeps_up else 1,
+        _SECONDS_PER_REREAD_ELEMENT * sms * task.shape(task.problem.whole).depth,
     )
 
 

@@ -57,14 +57,14 @@ def _in_grains(extent: int) -> int:
 def similar(task: Task) -> Task:
     """Similar sizes share a search, so that a changing token count seldom pays for one."""
     problem = task.problem
-    largest, breadth = _in_grains(max(problem.sizes)), _in_grains(problem.breadth)
+    largest, full_extent = _in_grains(max(problem.sizes)), _in_grains(problem.full_extent)
     if problem.axis:
-        breadth = rounded_up(breadth)
+        full_extent = rounded_up(full_extent)
     else:
         largest = rounded_up(largest)
     sizes = (largest,) * problem.ranks
     return task._replace(
-        problem=dataclasses.replace(problem, sizes=sizes, breadth=breadth, regathers=False),
+        problem=dataclasses.replace(problem, sizes=sizes, full_extent=full_extent, regathers=False),
         extents=tuple(map(_in_grains, task.extents)),
         uneven=problem.axis == 1 or len({*problem.sizes} - {0}) > 1,
     )

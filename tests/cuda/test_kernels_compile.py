@@ -11,7 +11,7 @@ from distgemm.cuda.arguments import TYPES
 from distgemm.cuda.jit import compile_recipe
 from distgemm.gemms.ampere import config as ampere
 from distgemm.gemms.hopper.config import Variant
-from distgemm.gemms.hopper.tilings import LOCAL_TILINGS, TILINGS, configs_for
+from distgemm.gemms.hopper.tilings import CLOSE_FITS, TILINGS, configs_for
 from distgemm.spec.activations import GATED
 
 # Each role, each form, and the epilogues and layouts that need most registers, with every tiling.
@@ -112,7 +112,7 @@ def test_the_ampere_kernel_compiles_cleanly(capability, variant):
 
 
 def test_every_tiling_is_compiled():
-    assert tuple(config.tiling for config in configs_for(Variant())) == TILINGS + LOCAL_TILINGS
+    assert tuple(config.tiling for config in configs_for(Variant())) == TILINGS + CLOSE_FITS
 
 
 @pytest.mark.parametrize(

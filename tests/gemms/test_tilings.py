@@ -85,6 +85,11 @@ def test_plain(numbers, form):
             check_tilings(a, bs, Epilogue(encoding=encoding), expected)
 
 
+def test_transposed_operands(numbers):
+    a, bs, _, (expected,) = operands_of(numbers, "dense")
+    check_tilings(transposed(a), [bs[0].contiguous()], Epilogue(), expected)
+
+
 @FORMS
 def test_shares_that_lie_past_the_end(numbers, form):
     """They are not loaded, and what a stage holds in their place must not reach a result."""

@@ -28,7 +28,7 @@ def without_reads(program):
 def test_programs(sizes, count, ranks_on_a_host):
     hosts = number_hosts([rank // ranks_on_a_host for rank in range(len(sizes))])
     problem = Problem("scatter", sizes, 20, regathers=True, hosts=hosts)
-    programs = slabs.build(problem, count, problem.breadth)
+    programs = slabs.build(problem, count, problem.full_extent)
     check([without_reads(program) for program in programs])
     check_crossings(programs)
     for program in programs:

@@ -11,8 +11,8 @@ from distgemm.schedules.program import Box, Buffer, Chunk, Chunking, Copy, Probl
 from distgemm.schedules.rounds import RoundProtocol, check_rounds
 
 
-def build(collective, name, sizes=(4, 4, 4), breadth=8, axis=0, slabs=1, regathers=False):
-    problem = Problem(collective, sizes, breadth, axis, regathers)
+def build(collective, name, sizes=(4, 4, 4), full_extent=8, axis=0, slabs=1, regathers=False):
+    problem = Problem(collective, sizes, full_extent, axis, regathers)
     return build_programs(problem, name, Chunking(slabs))
 
 
@@ -24,7 +24,7 @@ RING = build("scatter", "ring")  # multiply 2, multiply 1, add 1, multiply 0, ad
 ONE_SHOT = build("all-reduce", "one-shot")  # multiply everything, add everything
 TWO_SHOT = build("all-reduce", "two-shot")  # multiply 1, 2, 0, add and broadcast 0, write all
 REGATHER = build("scatter", "direct", regathers=True)  # copy to 2, copy to 1, then as DIRECT
-NOTHING = build("scatter", "direct", breadth=0)
+NOTHING = build("scatter", "direct", full_extent=0)
 
 
 def change(programs, rank, **fields):

@@ -33,8 +33,8 @@ def test_hosts_count_only_where_links_differ():
 @every_kind
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_programs_are_correct_and_cross_once(collective, axis, regathers, layout):
-    for sizes, breadth in shapes(len(layout)):
-        problem = Problem(collective, sizes, breadth, axis, regathers, number_hosts(layout))
+    for sizes, full_extent in shapes(len(layout)):
+        problem = Problem(collective, sizes, full_extent, axis, regathers, number_hosts(layout))
         for programs in builds(problem, "hierarchical"):
             check(programs)
             check_crossings(programs)

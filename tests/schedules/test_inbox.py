@@ -43,7 +43,7 @@ def test_every_piece_has_room_in_its_owners_part():
         layout = inbox.layout_of(
             problem := Problem("scatter", sizes, rng.randint(1, 3000)), mode, size
         )
-        assert problem.breadth * size <= 16 * layout.row_vectors <= 512 * layout.row_pieces
+        assert problem.full_extent * size <= 16 * layout.row_vectors <= 512 * layout.row_pieces
         pieces = range(sum(sizes) * layout.row_pieces)
         owned = {"one-shot": len(pieces), "two-shot": len(pieces[::ranks])}
         assert layout.part_bytes == 512 * owned.get(mode, max(sizes) * layout.row_pieces)

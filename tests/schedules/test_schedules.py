@@ -47,16 +47,16 @@ def shapes(ranks):
 @every_variant
 @pytest.mark.parametrize("ranks", range(1, 17))
 def test_schedule_is_correct(collective, name, axis, ranks):
-    for sizes, breadth in shapes(ranks):
-        for programs in builds(Problem(collective, sizes, breadth, axis), name):
+    for sizes, full_extent in shapes(ranks):
+        for programs in builds(Problem(collective, sizes, full_extent, axis), name):
             check(programs)
 
 
 @pytest.mark.parametrize("name", SCHEDULES["scatter"])
 @pytest.mark.parametrize("ranks", range(1, 17))
 def test_regathering_scatter_is_correct(name, ranks):
-    for sizes, breadth in shapes(ranks):
-        for programs in builds(Problem("scatter", sizes, breadth, regathers=True), name):
+    for sizes, full_extent in shapes(ranks):
+        for programs in builds(Problem("scatter", sizes, full_extent, regathers=True), name):
             check(programs)
 
 
@@ -81,8 +81,8 @@ def test_mixed_rounds_share_memory_safely(ranks):
     rounds = []
     for collective, name, axis, regathers in generator.sample(ROUNDS * 2, 2 * len(ROUNDS)):
         sizes = tuple(generator.choice([0, 3, 8, 50]) for _ in range(ranks))
-        breadth = generator.choice([0, 40, 40, 600, 600])
-        problem = Problem(collective, sizes, breadth, axis, regathers)
+        full_extent = generator.choice([0, 40, 40, 600, 600])
+        problem = Problem(collective, sizes, full_extent, axis, regathers)
         rounds.append(generator.choice(builds(problem, name)))
     check_rounds(rounds)
 

@@ -102,6 +102,6 @@ def test_ten_thousand_token_counts_share_few_templates():
 
 
 def test_a_template_pads_by_at_most_16_mib():
-    for rows, breadth in itertools.product((9, 1000, 70_001, 1 << 20), (8, 8192, 1 << 20)):
-        problem = Problem("gather", split(rows, 8), breadth)
+    for rows, full_extent in itertools.product((9, 1000, 70_001, 1 << 20), (8, 8192, 1 << 20)):
+        problem = Problem("gather", split(rows, 8), full_extent)
         assert 0 <= 2 * (template_for(problem, 2).whole.area - problem.whole.area) <= 16 << 20

@@ -116,8 +116,11 @@ def test_the_reference_and_the_baselines_use_the_gate_of_the_case(name):
 
 @pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_several_activations_in_one_table(on_gpu):
-    flags = "--shape 64x128x64 --activation geglu --activation relu2"
-    output = output_of(f"bench --op gemm {flags} {QUICK}" + " --backend cpu" * (not on_gpu))
+    line = f"bench --op gemm --shape 64x128x64 --activation geglu --activation relu2 {QUICK}"
+    if on_gpu:
+        result = run_python(["-m", "distgemm", *line.split()], gpus=True)
+        assert result.returncode == 0, result.stderr
+    output = result.stdout if on_gpu else output_of(f"{line} --backend cpu")
     rows = [line.split() for line in output.splitlines() if "x128x" in line]
     assert [(row[1], row[-1]) for row in rows] == [("geglu", "ok"), ("relu2", "ok")]
     assert ("\n  compiled: " in output) == on_gpu, output
@@ -225,6 +228,7 @@ def test_a_rig(rig, schedule):
 WITHHOLD_A_FLAG = """
 import pytest
 import distgemm as dg
+from distgemm.runtime import fused
 from distgemm.tools.bench import rigs
 from distgemm.tools.bench.case import Case
 from distgemm.tools.bench.data import Data
@@ -232,17 +236,18 @@ from distgemm.schedules.program import Chunking
 from tests.exact import forcing
 
 rigs._TIMEOUT = 1
-signal, pushes_of = rigs.RigRound.signal, rigs._PacedRound.pushes_of
+signal, pushes = rigs.RigRound.signal, rigs._paced_pushes
 
 def signal_all_but_one(self, chunks, stream):
     if others := [chunk for chunk in chunks if chunk.step != 1]:
         signal(self, others, stream)
 
-def push_all_but_one(self, chunk, size):
-    return [] if chunk.step == 1 else pushes_of(self, chunk, size)
+def push_all_but_one(round, ctas, first_counter):
+    second = first_counter + 1
+    return [push for push in pushes(round, ctas, first_counter) if push.counter != second]
 
 for pushed in (False, True):
-    rigs.RigRound.signal, rigs._PacedRound.pushes_of = signal, pushes_of
+    rigs.RigRound.signal = signal
     with rigs.open_rig("paced", 4, None) as group, forcing(group, Chunking(pushed=pushed)):
         data = Data(Case("all_gather_gemm", 1024, 1024, 512, ranks=4), group.device, 0)
         group.runtime.transport.peers = data
@@ -251,7 +256,7 @@ for pushed in (False, True):
         print("wrong with every flag:", data.count_wrong(result))
 
         group.runtime.forget()  # or a graph that holds the flags could be replayed
-        rigs.RigRound.signal, rigs._PacedRound.pushes_of = signal_all_but_one, push_all_but_one
+        rigs.RigRound.signal, fused.describe_pushes = signal_all_but_one, push_all_but_one
         result = dg.all_gather_gemm(group.shard(data.a), data.b, group, schedule="rotate")
         with pytest.raises(dg.PeerTimeout, match="waited 1 s"):
             group.synchronize()

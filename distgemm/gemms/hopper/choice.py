@@ -13,15 +13,16 @@ import numpy as np
 from ...schedules.tiles import TILE_K
 from ...spec.activations import ACTIVATIONS
 from .config import KernelConfig, Tiling, Variant
-from .tilings import configs_for
+from .tilings import CLOSE_FIT_ROWS, CLOSE_FITS, configs_for
 
-_LAUNCH_SECONDS = 1.9e-6
+_LAUNCH_SECONDS, _PAIR_SECONDS = 1.9e-6, 0.6e-6
 _MEMORY_BANDWIDTH, _L2_BANDWIDTH = 4.7e12, 9e12
 _SATURATING_SHARE = 0.9  # of the SMs, which it takes to reach the memory's bandwidth
 _COPYING_BANDWIDTH = 3.9e12  # with reads and writes mixed
 _CLOCK = 1.755e9
 _FLOPS_PER_CLOCK = 4096 / 0.98  # of one SM
 _TMA_BYTES_PER_CLOCK = 85  # into one SM
+_OVERHANG_BYTES = 5000
 _LOADED_BYTES_PER_CLOCK = 32  # from memory into one SM, for which it has only so many requests
 _ALONE_IN_PAIR = 0.6  # of that time, if the SM's neighbour leaves it the requests that they share
 _LOADER_CLOCKS = 180  # for one step
@@ -104,6 +105,8 @@ class _Traits(NamedTuple):
     size: Any  # of a cluster
     sms_in_clusters: Any
     swapped: Any
+    is_close_fit: Any
+    pairs_weights: Any  # its two CTAs share `a`, and each waits for the other's `b` to leave memory
     loaded_rows: Any  # at least, however few `a` has
     b_bytes: Any
     b_bytes_by_tma: Any
@@ -131,7 +134,7 @@ def _traits_of(config: KernelConfig) -> _Traits:
         adding = (config.own_leaves - 1) * config.accumulators * _LEAF_CLOCKS_PER_ACCUMULATOR
         around = 0.0, epilogue + adding + _exchange_clocks(tiling), 0.0
     fetched = 2 * TILE_K * rows / tiling.cluster_n + config.b_bytes / tiling.cluster_m
-    staged = 2 * TILE_K * rows + config.b_bytes
+    staged, grid = 2 * TILE_K * rows + config.b_bytes, config.grid(1)
     return _Traits(
         *cluster_tile(config),
         rows,
@@ -141,6 +144,8 @@ def _traits_of(config: KernelConfig) -> _Traits:
         tiling.cluster_size,
         _SMS_IN_CLUSTERS[tiling.cluster_size],
         tiling.swapped,
+        tiling in CLOSE_FITS and variant.leaves <= 1 and variant.role == "local",
+        (grid.cluster_m, grid.cluster_n) == (1, 2) and variant.form == "dense",
         0 if config.k_major[0] else rows,
         config.b_bytes,
         # A box's narrow row takes TMA as long as a whole one.
@@ -183,21 +188,24 @@ def _timings(variant: Variant, shape: Shape, sms: int) -> Timing:
     tile_columns = sum(np.ceil(n / each.width) for n in (columns, *others))
     tiles = shape.batches * tile_rows * tile_columns
     ctas, steps = tiles * each.size, np.ceil(shape.depth / variant.tile_k / each.splits)
+    waves = np.ceil(tiles / np.maximum(1, sms * each.sms_in_clusters // (132 * each.size)))
     alone = np.where((each.size == 1) & (2 * tiles <= sms), _ALONE_IN_PAIR, 1)
 
     a_bytes = 2 * TILE_K * rows.clip(each.loaded_rows, each.tile_m)
+    # Boxes of a transposed `a` are loaded even if they lie past its end, and TMA is slow at those.
+    overhangs = (each.loaded_rows > 0) & (tile_rows * each.height - rows >= 64)
+    by_tma = a_bytes + each.b_bytes_by_tma + overhangs * _OVERHANG_BYTES / waves
     # The more tiles read the same bytes, the likelier another has brought them into L2.
     missed = a_bytes / each.cluster_n / np.sqrt(tile_columns)
     missed += each.b_bytes / each.cluster_m / np.sqrt(tile_rows)
     step = longest(
-        np.maximum(each.multiplying, (a_bytes + each.b_bytes_by_tma) / _TMA_BYTES_PER_CLOCK),
+        np.maximum(each.multiplying, by_tma / _TMA_BYTES_PER_CLOCK),
         # Few SMs make no queue at the memory.
         missed * alone * ((1 + share) / 2 / _LOADED_BYTES_PER_CLOCK),
         _LOADER_CLOCKS,
     )
     tile = (np.maximum(steps * step, each.shortest_tile) + each.between_tiles) / _CLOCK
     last_epilogue = each.last_epilogue / _CLOCK
-    waves = np.ceil(tiles / np.maximum(1, sms * each.sms_in_clusters // (132 * each.size)))
     busiest_sm = waves * tile + last_epilogue
 
     all_columns = sum(shape.columns) * (2 if variant.gated else 1)
@@ -210,7 +218,7 @@ def _timings(variant: Variant, shape: Shape, sms: int) -> Timing:
     unlimited = longest(busiest_sm, idling * (traffic / _MEMORY_BANDWIDTH))
     # A single wave reads each K block at one time, and has not been seen to reach this limit.
     from_l2 = (waves > 1) * ctas * steps * each.fetched / _L2_BANDWIDTH
-    total = np.maximum(longest(unlimited, powering), from_l2)
+    total = np.maximum(longest(unlimited, powering), from_l2) + each.pairs_weights * _PAIR_SECONDS
     return Timing(total, tile * unlimited / busiest_sm, last_epilogue, total / unlimited)
 
 
@@ -239,6 +247,8 @@ def ranked(
     """
     each, configs = _traits(variant), configs_for(variant)
     fits = each.size == 1 if crowded else sms * each.sms_in_clusters >= 132 * each.size
+    if shape.rows not in CLOSE_FIT_ROWS:
+        fits &= each.is_close_fit == 0
     if len(shape.columns) > 1:
         fits &= each.swapped == 0
     order = _timings(variant, shape, sms).total.argsort(kind="stable")

@@ -121,9 +121,8 @@ def _plan_l2(fields: arguments.GemmArguments, config: KernelConfig, rows: int) -
     read_once = config.variant.role != "gather" and rows <= config.grid(1).height
     policies = _EVICT_NORMAL, _EVICT_FIRST if read_once else _EVICT_NORMAL
     fields.a_policy, fields.b_policy = policies[::order]
-    if read_once and rows <= _STREAMING_ROWS:
+    if read_once and rows <= _STREAMING_ROWS and not tiling.swapped:
         fields.prefetched_steps = min(fields.k_blocks // (4 * tiling.splits), 512 // tiling.tile_m)
-        fields.a_readers, fields.b_readers = (0, 1)[::order]
 
 
 def describe_gemm(config: KernelConfig, matrices: Matrices) -> Launch:

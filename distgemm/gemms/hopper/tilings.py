@@ -67,8 +67,51 @@ _SPARSE_TILINGS = (
     Tiling(64, 128),
     Tiling(64, 64),
 )
-# Between 129 and 1500 rows there is only a wave or two, so the tiles must fit the shape closely.
-LOCAL_TILINGS: tuple[Tiling, ...] = ()
+# With this many rows there is only a wave or two, so the tiles must fit the shape closely. These
+# tilings gained most, out of 300 that were timed on 390 such shapes.
+CLOSE_FIT_ROWS = range(129, 1537)
+CLOSE_FITS = (
+    Tiling(64, 80, splits=2),
+    Tiling(64, 96, splits=2),
+    Tiling(64, 120, 4),
+    Tiling(64, 128, 2),
+    Tiling(128, 72),
+    Tiling(128, 96, 2),
+    Tiling(128, 128, splits=2),
+    Tiling(128, 192),
+    Tiling(128, 240),
+    Tiling(192, 96),
+    Tiling(192, 112, 2),
+    Tiling(192, 144),
+    Tiling(256, 144),
+    Tiling(64, 72, 1, 2, swapped=True),
+    Tiling(64, 80, 2, 2, swapped=True),
+    Tiling(64, 88, 1, 2, swapped=True),
+    Tiling(64, 104, 4, swapped=True),
+    Tiling(64, 120, 4, swapped=True),
+    Tiling(128, 72, 1, 2, swapped=True),
+    Tiling(128, 80, 1, 2, pingpong=True, swapped=True),
+    Tiling(128, 88, 1, 2, swapped=True),
+    Tiling(128, 88, 2, 2, swapped=True),
+    Tiling(128, 96, 1, 2, swapped=True),
+    Tiling(128, 104, swapped=True),
+    Tiling(128, 104, 1, 2, swapped=True),
+    Tiling(128, 104, 4, swapped=True),
+    Tiling(128, 120, 1, 2, swapped=True),
+    Tiling(128, 136, 1, 2, swapped=True),
+    Tiling(128, 136, 2, swapped=True),
+    Tiling(128, 144, 2, pingpong=True, swapped=True),
+    Tiling(128, 152, 2, swapped=True),
+    Tiling(128, 160, 2, pingpong=True, swapped=True),
+    Tiling(128, 176, 2, pingpong=True, swapped=True),
+    Tiling(128, 184, 2, swapped=True),
+    Tiling(128, 200, 2, swapped=True),
+    Tiling(128, 208, 2, swapped=True),
+    Tiling(192, 88, 1, 2, swapped=True),
+    Tiling(192, 120, 1, 2, swapped=True),
+    Tiling(192, 136, 1, 2, swapped=True),
+    Tiling(256, 96, 2, swapped=True),
+)
 # Sums of leaves leave no registers for the largest tiles, or for taking turns.
 _INVARIANT_TILINGS = (*_WITHOUT_PINGPONG, Tiling(128, 144, 2))
 _TILINGS_BY_FORM = {
@@ -90,6 +133,6 @@ def configs_for(variant: Variant) -> tuple[KernelConfig, ...]:
     elif (variant.form, variant.role) == ("dense", "scatter"):
         tilings += _WITHOUT_PINGPONG
     elif (variant.form, variant.role, variant.grouping) == ("dense", "local", None):
-        tilings += LOCAL_TILINGS
+        tilings += CLOSE_FITS
     configs = (config_for(tiling, variant) for tiling in tilings)
     return tuple(config for config in configs if config.is_feasible)

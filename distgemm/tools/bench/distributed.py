@@ -161,6 +161,9 @@ class Operation(Data):
             **self._baseline_contenders(operands),
             "our gemm": by(runtime.backend_for(case.dtype)),
         }
+        if self._mirrored and case.collective == "scatter" and not case.columns:
+            multiply, blocks = found["our gemm"], output.view(case.ranks, -1, output.shape[1])
+            found["gemm and sum"] = lambda index: (multiply(index), blocks.sum(0))
         first, *others = (
             {"torch": by("portable")} if case.is_plain else rivals.contenders(self)
         ).items()

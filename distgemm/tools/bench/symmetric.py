@@ -13,6 +13,8 @@ from .data import Data
 from .rotation import rotated, rotating
 from .timing import Contender
 
+_MOST_BLOCKS, _ELEMENTS_PER_BLOCK = 24, 4096  # of torch's all-reduce
+
 
 def suit(case: Case, group: Group) -> bool:
     """They take even shards of rows in bf16, and have no epilogue."""
@@ -21,8 +23,18 @@ def suit(case: Case, group: Group) -> bool:
     return plain and even and group.runtime.transport.name == "peer memory"
 
 
+def _could_deadlock(data: Data) -> bool:
+    """Its blocks spin with no deadline, and could hold every SM that a late rank's GEMM needs."""
+    blocks = min(_MOST_BLOCKS, -(-data.problem.whole.area // _ELEMENTS_PER_BLOCK))
+    sms = torch.cuda.get_device_properties(data.device).multi_processor_count
+    return data.case.collective == "all-reduce" and (data.case.ranks - 1) * blocks >= sms
+
+
 def contenders(data: Data, group: Group) -> dict[str, Contender]:
     """All ranks call. Where torch refuses on any rank, there are none, and a note says why."""
+    if group._shares_gpus and _could_deadlock(data):
+        data.notes.append("torch's all-reduce could deadlock with so many ranks on one GPU")
+        return {}
     if group._shares_gpus:
         os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
         os.environ["TORCH_SYMM_MEM_DISABLE_MULTICAST"] = "1"
