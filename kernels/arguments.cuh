@@ -146,7 +146,8 @@ struct AmpereArguments {
     Epilogue epilogue;
     Tables tables;
     int depth, k_blocks;
-    int is_plain;                                                      // the epilogue does nothing
+    int is_plain;  // the epilogue does nothing
+
     int tiles, tile_rows, tile_columns, panel_ends[kMaxPanels], band;  // as in GemmArguments
 };
 
