@@ -79,11 +79,12 @@ def on_real_ranks(group, m):
     assert data.count_wrong(ours(0)) == 0
     contenders = {"distgemm": ours, **symmetric.contenders(data, group)}
     eager = {name: eagerly(contender, group) for name, contender in contenders.items()}
+    figures = []
     for how, us in (("replayed", microseconds(contenders, group)), ("eager", eager)):
         own, theirs = us.pop("distgemm"), min(us.values(), default=None)
-        beside = f"torch {theirs:.1f} us, {own / theirs:.2f}x" if theirs else data.notes[0]
-        if group.rank == 0:
-            print(f"P={group.size} M={m} {how}: {own:.1f} us, {beside}", flush=True)
+        figures.append(f"{how} {own:.1f} us" + (f" ({own / theirs:.2f}x)" if theirs else ""))
+    if group.rank == 0:
+        print(f"{group.size} ranks, M={m}: {', '.join(figures)}", flush=True)
 
 
 def main():
@@ -94,7 +95,7 @@ def main():
                     on_loopback(group, m, k)
         return
     with dg.init(timeout=20) as group, torch.cuda.stream(torch.cuda.Stream()):
-        for m in (1, 8, 32, 64, 128):
+        for m in (1, 8, 32, 128):
             on_real_ranks(group, m)
 
 

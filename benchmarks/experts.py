@@ -128,7 +128,6 @@ def main():
     options = parser.parse_args()
     compile_ahead()
     with dg.init() as group, torch.cuda.stream(torch.cuda.Stream()):
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
         agrees = [measure(size, options, group) for size in options.sizes]
     if not all(agrees):
         raise SystemExit("the results differ from torch's")

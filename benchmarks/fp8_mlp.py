@@ -100,7 +100,6 @@ def main():
         for _ in range(ROUNDS):
             for name, model in models.items():
                 times[name].append(milliseconds(model, x, grad))
-        print(f"{torch.cuda.get_device_name()}, {vars(options)}")
         baseline = statistics.median(times["torch, bf16"])
         one_pass(plain, x, grad)
         expected = x.grad.float()

@@ -1,9 +1,10 @@
 """What a token count that has not been seen before costs the host, beside `torch.mm`.
 
-python -m distgemm run -n 2 benchmarks/new_token_count.py
+python -m distgemm run -n 2 benchmarks/new_token_count.py [--memory]
 """
 
 import statistics
+import sys
 import time
 
 import torch
@@ -35,9 +36,8 @@ def time_first_calls(group):
                 call(rows, weight)
                 log.append((time.perf_counter() - start) * 1e6)
         if group.rank == 0:
-            medians = [f"{statistics.median(log):.0f}" for log in (first, again)]
-            mean = f"{statistics.mean(first):.0f}"
-            print(f"{name:24} new {medians[0]} us (mean {mean}), again {medians[1]} us", flush=True)
+            new, known = map(statistics.median, (first, again))
+            print(f"{name:24} new {new:.0f} us, again {known:.0f} us", flush=True)
 
 
 def watch_memory(group):
@@ -52,5 +52,4 @@ def watch_memory(group):
 
 if __name__ == "__main__":
     with dg.init(timeout=60) as group:
-        time_first_calls(group)
-        watch_memory(group)
+        (watch_memory if "--memory" in sys.argv else time_first_calls)(group)

@@ -7,7 +7,7 @@ results=${RESULTS:-$here/results}
 parts="gemm middle gemm-tn activations invariant fp8-tensor fp8-block grouped sparse ampere
 loopback-scatter loopback-scatter-held-out loopback-all-reduce loopback-all-reduce-held-out
 loopback-invariant paced paced-held-out scaled scaled-held-out async-tp-2 async-tp-4
-decode-1 decode-2 decode-4 decode-8 host-time new-token-count layers sequence-parallel experts
+decode-1 decode-2 decode-4 decode-8 host-time new-token-count memory layers sequence-parallel experts
 fp8-mlp fp8-loss tables"
 
 bench() {
@@ -68,6 +68,7 @@ measure() {
     decode-*) script "${part#decode-}" decode ;;
     host-time) script 2 host_time ;;
     new-token-count) script 2 new_token_count ;;
+    memory) script 2 new_token_count --memory ;;
     layers) script 1 layers ;;
     sequence-parallel) script 2 sequence_parallel ;;
     experts) script 1 experts ;;

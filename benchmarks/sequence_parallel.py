@@ -9,7 +9,6 @@ same link as the fused ones. The speed-up is against the faster of the two.
 
 import argparse
 import copy
-import json
 import statistics
 import time
 from collections.abc import Callable
@@ -150,9 +149,9 @@ def main() -> None:
             raise SystemExit(f"the losses differ: {results}")
         speedup = round(min(other["ms"] for other in others) / first["ms"], 3)
         if group.rank == 0:
-            print(
-                json.dumps({"ranks": group.size, **vars(arguments), **results, "speedup": speedup})
-            )
+            for name, result in results.items():
+                print(f"{name:50} {result['ms']:8.2f} ms")
+            print(f"speed-up {speedup:.2f}")
 
 
 if __name__ == "__main__":

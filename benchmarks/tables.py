@@ -1,223 +1,183 @@
-"""Rewrites the tables of docs/performance.md from benchmarks/results/.
+"""Rewrites the figures of docs/performance.md and README.md from benchmarks/results/.
 
-A table stands between `<!-- results: NAME ... -->` and `<!-- end -->`. The first name picks its
-kind from `TABLES`.
+A table stands between `<!-- table: NAME -->` and `<!-- end -->`, and what a script printed after
+`<!-- output: PART ... -->`.
 """
 
-import itertools
 import json
 import re
-import statistics
 from pathlib import Path
+from statistics import geometric_mean, median
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGE = ROOT / "docs" / "performance.md"
-SCORED_ROWS = 512  # fewer rows measure latency, which a floor of bandwidth and FLOPs ignores
-
-# A label, a statistic of the speed-ups, and the fewest rows of the shapes that count.
-SUMMARIES = [
-    ("geometric mean", statistics.geometric_mean, 1),
-    ("the same, M ≥ 2048", statistics.geometric_mean, 2048),
-    ("lowest", min, 1),
-]
-SCORED_SUMMARIES = [
-    (f"geometric mean, M ≥ {SCORED_ROWS}", statistics.geometric_mean, SCORED_ROWS),
-    (f"lowest, M ≥ {SCORED_ROWS}", min, SCORED_ROWS),
-]
+RESULTS = ROOT / "benchmarks" / "results"
+PAGES = ROOT / "docs" / "performance.md", ROOT / "README.md"
+OPERATIONS = {
+    "all_gather_gemm": "gather",
+    "gemm_reduce_scatter": "scatter",
+    "gemm_all_reduce": "all-reduce",
+}
 
 
 def results_of(name):
-    return json.loads((ROOT / "benchmarks" / "results" / f"{name}.json").read_text())["results"]
+    return json.loads((RESULTS / f"{name}.json").read_text())["results"]
 
 
-def table(rows):
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def shape(result):
-    return "x".join(map(str, result["local"]))
-
-
-def microseconds(seconds):
-    return f"{seconds * 1e6:.1f}" if seconds < 1e-4 else f"{seconds * 1e6:.0f}"
-
-
-def fastest(seconds, *prefixes):
-    return min(time for name, time in seconds.items() if name.startswith(prefixes))
-
-
-def speed_up(result, rival="torch"):
-    return fastest(result["seconds"], rival) / result["seconds"]["distgemm"]
-
-
-def teraflops(result):
-    m, n, k = result["local"]
-    return f"{2 * m * n * k / result['seconds']['distgemm'] / 1e12:.0f}"
-
-
-def times(result, rival):
-    return {
-        f"{rival} µs": microseconds(fastest(result["seconds"], "torch")),
-        "ours µs": microseconds(result["seconds"]["distgemm"]),
-        "TFLOP/s": teraflops(result),
-    }
-
-
-def notes_of(names):
-    """Each note once, with its shapes unless it holds for the whole file."""
-    lines = []
-    for name in names:
-        results = results_of(name)
-        for note in dict.fromkeys(note for result in results for note in result.get("notes", ())):
-            shapes = [shape(result) for result in results if note in result["notes"]]
-            where = "" if len(shapes) == len(results) else f" at {', '.join(shapes)}"
-            lines.append(f"In `{name}`{where}, {note.rstrip('.')}.")
-    return lines
-
-
-def speed_up_table(names, summaries, lead=lambda result: {}):
-    """Each file gives a column of speed-ups, and the first also the columns of `lead`."""
-    files = {name: results_of(name) for name in names}
-    rows = [
-        {"M x N x K": shape(same_shape[0])}
-        | lead(same_shape[0])
-        | {name: f"{speed_up(one):.3f}" for name, one in zip(files, same_shape, strict=True)}
-        for same_shape in zip(*files.values(), strict=True)
+def chosen(*names, op=None, rows=1, depth=1):
+    """The results of those files with that operation, and at least so many rows and so much K."""
+    found = [result for name in names for result in results_of(name)]
+    if wrong := [result["local"] for result in found if result["wrong_elements"]]:
+        raise SystemExit(f"{', '.join(names)}: the results were wrong at {wrong}")
+    return [
+        result
+        for result in found
+        if op in (None, result["case"]["op"])
+        if result["local"][0] >= rows and result["local"][2] >= depth
     ]
-    for label, summarise, least_rows in summaries:
-        row = dict.fromkeys(rows[0], "") | {"M x N x K": f"**{label}**"}
-        for name, results in files.items():
-            scored = [speed_up(one) for one in results if one["local"][0] >= least_rows]
-            row[name] = f"**{summarise(scored):.3f}**"
-        rows.append(row)
-    return table(rows)
 
 
-def local_table(*names):
-    return speed_up_table(names, SUMMARIES, lambda result: times(result, "cuBLAS"))
+def fastest(result, *prefixes):
+    return min(time for name, time in result["seconds"].items() if name.startswith(prefixes))
 
 
-def epilogue_table(*names):
-    return speed_up_table(names, SUMMARIES)
+def over(results, *prefixes):
+    """Our times over the fastest of those contenders."""
+    return [result["seconds"]["distgemm"] / fastest(result, *prefixes) for result in results]
 
 
-def other_shapes_table(name):
-    """A row for each layer, and a column for each token count."""
-    results, rows = results_of(name), {}
-    for result in results:
-        m, n, k = result["local"]
-        rows.setdefault((n, k), {"N x K": f"{n}x{k}"})[f"M = {m}"] = f"{speed_up(result):.2f}"
-    found = [speed_up(result) for result in results]
-    summary = f"Geometric mean **{statistics.geometric_mean(found):.3f}**, lowest {min(found):.3f}."
-    return f"{table(list(rows.values()))}\n\n{summary}"
+def speed_ups(results, *prefixes):
+    return [1 / ratio for ratio in over(results, *prefixes)]
 
 
-def fp8_table(*names):
-    return speed_up_table(names, SCORED_SUMMARIES, lambda result: times(result, "cuBLAS"))
+def table(headings, rows):
+    lines = [headings, ["---"] * len(headings), *rows]
+    return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
 
-def grouped_table(*names):
-    rows = [
-        {
-            "M x N x K": shape(result),
-            "groups": str(result["case"]["groups"]),
-            "sizes": "skewed" if result["case"]["skew"] else "even",
-            **times(result, "torch"),
-            "speed-up": f"{speed_up(result):.3f}",
-        }
-        for name in names
-        for result in results_of(name)
-    ]
-    return table(rows)
+def summary(ratios):
+    return len(ratios), *(f"{f(ratios):.2f}" for f in (geometric_mean, min, max))
 
 
-def sparse_table(name):
-    rows = [
-        {
-            "M x N x K": shape(result),
-            "dense cuBLAS µs": microseconds(result["seconds"]["dense"]),
-            **times(result, "cuSPARSELt"),
-            "over cuSPARSELt": f"{speed_up(result):.3f}",
-            "over dense": f"{speed_up(result, 'dense'):.3f}",
-        }
-        for result in results_of(name)
-    ]
-    return table(rows)
+def speed_up_table(rows):
+    headings = "Case", "Shapes", "Speed-up", "Lowest", "Highest"
+    return table(headings, [(label, *summary(ratios)) for label, ratios in rows.items()])
 
 
-def floor(seconds):
-    return max(fastest(seconds, "our gemm", "library gemm"), seconds["transfer"])
-
-
-def baseline(seconds):
-    return min(seconds["sequential"], seconds["chunked"])
-
-
-def distributed_row(result):
-    seconds = result["seconds"]
-    columns = {
-        "ours": "distgemm",
-        "our GEMM": "our gemm",
-        "cuBLAS": "library gemm",
-        "transfer": "transfer",
-        "sequential": "sequential",
-        "chunked": "chunked",
+def local_rows():
+    cases = {
+        "bf16, the suite": chosen("gemm"),
+        "bf16, 150 to 1300 rows, held out": chosen("middle"),
+        "bf16, a weight gradient's layout": chosen("gemm-tn"),
+        "bf16 with `invariant=True`": chosen("invariant"),
+        "bf16 by the Ampere kernel, from 2048 rows": chosen("ampere", rows=2048),
+        "FP8, from 512 rows": chosen("fp8-tensor", rows=512),
+        "FP8 with block scales, from 512 rows": chosen("fp8-block", rows=512),
+        "Groups of skewed sizes": chosen("grouped"),
+        "2:4 sparse weights": chosen("sparse"),
     }
-    return {
-        "local M x N x K": shape(result),
-        "schedule": result["schedule"],
-        **{heading: microseconds(fastest(seconds, name)) for heading, name in columns.items()},
-        "/ floor": f"{seconds['distgemm'] / floor(seconds):.3f}",
-        "speed-up": f"{baseline(seconds) / seconds['distgemm']:.3f}",
-    }
+    for result in chosen("activations"):
+        cases.setdefault(f"`{result['case']['activation']}`", []).append(result)
+    return {label: speed_ups(results, "torch") for label, results in cases.items()}
 
 
-def distributed_tables(name):
-    results, parts = results_of(name), []
-    for op, same in itertools.groupby(results, lambda result: result["case"]["op"]):
-        same = list(same)
-        parts.append(f"`{op}`:\n\n{table([distributed_row(result) for result in same])}")
-        scored = [result["seconds"] for result in same if result["local"][0] >= SCORED_ROWS]
-        if len(scored) > 1:
-            ours = statistics.geometric_mean(s["distgemm"] / floor(s) for s in scored)
-            theirs = statistics.geometric_mean(baseline(s) / floor(s) for s in scored)
-            parts.append(
-                f"Geometric mean for M ≥ {SCORED_ROWS}: **{ours:.3f}x the floor**, "
-                f"and {theirs:.3f}x for the better baseline."
+def rig_cases():
+    for rig, ops in ("paced", ["all_gather_gemm"]), ("scaled", OPERATIONS):
+        for op in ops:
+            yield rig, op
+
+
+def rigs():
+    rows = []
+    for rig, op in rig_cases():
+        for shapes, name in ("suite", rig), ("held out", f"{rig}-held-out"):
+            results = chosen(name, op=op, rows=512)
+            gemms = over(results, "our gemm", "library gemm")
+            floors = map(min, gemms, over(results, "transfer"))
+            count, *figures = summary(speed_ups(results, "sequential", "chunked"))
+            fused = sum("one launch" in result["plan"] for result in results)
+            label = f"`{rig}` {OPERATIONS[op]}, {shapes}"
+            rows.append((label, f"{geometric_mean(floors):.2f}", *figures, f"{fused} of {count}"))
+    return table(("Case", "Over the floor", "Speed-up", "Lowest", "Highest", "One launch"), rows)
+
+
+def loopback():
+    rows = []
+    for name in "scatter", "all-reduce":
+        for shapes, suffix in ("suite", ""), ("held out", "-held-out"):
+            every = chosen(f"loopback-{name}{suffix}", rows=512)
+            large = chosen(f"loopback-{name}{suffix}", rows=2048, depth=3456)
+            short = [r for r in every if r["local"][0] == 512 and r["local"][2] >= 3456]
+            ratios = (
+                over(results, "our gemm", "library gemm") for results in (large, short, every)
             )
-    errors = [
-        abs(result["predicted_seconds"] / result["seconds"]["distgemm"] - 1)
-        for result in results
-        if result["predicted_seconds"]
-    ]
-    if errors:
-        parts.append(
-            f"The cost model's median error on this rig is {statistics.median(errors):.1%}."
-        )
-    return "\n\n".join(parts)
+            rows.append((f"{name}, {shapes}", *(f"{geometric_mean(x):.2f}" for x in ratios)))
+    return table(("Case", "M ≥ 2048, K ≥ 3456", "M = 512, K ≥ 3456", "All from 512 rows"), rows)
 
 
-# By how the first name starts. Any other is a distributed run's.
-TABLES = {
-    "gemm-": epilogue_table,
-    "gemm": local_table,
-    "other-shapes": other_shapes_table,
-    "fp8": fp8_table,
-    "grouped": grouped_table,
-    "sparse": sparse_table,
-}
+def invariance():
+    local, distributed = chosen("invariant"), chosen("loopback-invariant")
+    rows = []
+    for op, label in {"gemm": "gemm", **OPERATIONS}.items():
+        results = [result for result in local + distributed if result["case"]["op"] == op]
+        errors = [max(r["errors"][name] for r in results) for name in ("distgemm", "ordinary")]
+        time = geometric_mean(over(results, "ordinary"))
+        rows.append((label, len(results), f"{time:.2f}", *(f"{error:.1e}" for error in errors)))
+    return table(("Operation", "Shapes", "Over the ordinary time", "Error", "Ordinary error"), rows)
+
+
+def async_tp():
+    return speed_up_table(
+        {
+            f"{OPERATIONS[op]}, {ranks} ranks": speed_ups(
+                chosen(f"async-tp-{ranks}", op=op), "torch"
+            )
+            for ranks in (2, 4)
+            for op in OPERATIONS
+        }
+    )
+
+
+def model_errors():
+    rows = []
+    for rig in "paced", "scaled":
+        results = chosen(rig, f"{rig}-held-out")
+        errors = [abs(r["predicted_seconds"] / r["seconds"]["distgemm"] - 1) for r in results]
+        rows.append((f"`{rig}`", len(errors), f"{median(errors):.1%}"))
+    return table(("Rig", "Cases", "Median error"), rows)
+
+
+def headline():
+    local = local_rows()
+    rows = {
+        "bf16 GEMM over cuBLAS": local["bf16, the suite"],
+        "The same with 150 to 1300 rows": local["bf16, 150 to 1300 rows, held out"],
+        "FP8 GEMM over cuBLAS, with a scale for each tensor": local["FP8, from 512 rows"],
+        "FP8 GEMM with block scales, over the same": local["FP8 with block scales, from 512 rows"],
+    }
+    for rig, op in rig_cases():
+        results = chosen(rig, f"{rig}-held-out", op=op, rows=512)
+        rows[f"`{op}` on the `{rig}` rig"] = speed_ups(results, "sequential", "chunked")
+    return speed_up_table(rows)
+
+
+TABLES = {each.__name__: each for each in (rigs, loopback, invariance, async_tp, model_errors)}
+TABLES |= {"local": lambda: speed_up_table(local_rows()), "headline": headline}
 
 
 def refreshed(page):
     def replace(found):
-        names = found[2].split()
-        kind = next((kind for kind in TABLES if names[0].startswith(kind)), None)
-        text = "\n\n".join([TABLES.get(kind, distributed_tables)(*names), *notes_of(names)])
+        if found[2] == "table":
+            text = TABLES[found[3]]()
+        else:
+            printed = "".join((RESULTS / f"{part}.txt").read_text() for part in found[3].split())
+            text = f"```text\n{printed}```"
         return f"{found[1]}\n{text}\n<!-- end -->"
 
-    return re.sub(r"(<!-- results: (.*?) -->).*?<!-- end -->", replace, page, flags=re.DOTALL)
+    return re.sub(
+        r"(<!-- (table|output): (.*?) -->).*?<!-- end -->", replace, page, flags=re.DOTALL
+    )
 
 
 if __name__ == "__main__":
-    PAGE.write_text(refreshed(PAGE.read_text()))
+    for path in PAGES:
+        path.write_text(refreshed(path.read_text()))

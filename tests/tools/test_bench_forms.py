@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import runpy
 import subprocess
 from pathlib import Path
@@ -196,28 +197,35 @@ def test_explain_counts_fp8_bytes_and_their_scales():
     assert output.splitlines()[-1].endswith("1 MiB")  # 1024 rows of 128 + 896 bytes
 
 
-def test_the_tables_of_each_form():
-    def result(m, ours, **others):
-        seconds = {"distgemm": ours, "torch": 2e-4, **others}
-        case = {"groups": 8, "skew": True}
-        return {"case": case, "local": [m, 1000, 1000], "seconds": seconds, "notes": ["a note"]}
+def test_the_pages_show_the_stored_results():
+    script = runpy.run_path(str(BENCHMARKS / "tables.py"))
+    for page in script["PAGES"]:
+        text = page.read_text()
+        emptied = re.sub(r"(<!-- (table|output): .*? -->).*?(<!-- end)", r"\1\3", text, flags=re.S)
+        assert emptied != text
+        assert script["refreshed"](emptied) == text, "run benchmarks/run.sh tables"
+
+
+def test_a_table_compares_with_the_fastest_rival_and_refuses_wrong_results():
+    def result(m, ours, wrong=0):
+        seconds = {"distgemm": ours, "torch": 3e-4, "torch, other": 2e-4, "dense": 1e-5}
+        return {
+            "case": {"op": "gemm"},
+            "local": [m, 9, 9],
+            "seconds": seconds,
+            "wrong_elements": wrong,
+        }
 
     files = {
-        "fp8-row": [result(64, 1e-3), result(512, 1e-4), result(2048, 25e-6)],
-        "gemm-relu": [result(2048, 1e-4)],
-        "grouped-skewed": [result(5000, 1e-4)],
-        "sparse": [result(5000, 1e-4, **{"torch, transposed": 1.5e-4, "dense": 3e-4})],
+        "good": [result(64, 1), result(512, 1e-4), result(2048, 25e-6)],
+        "bad": [result(8, 1, 3)],
     }
-    refreshed = runpy.run_path(str(BENCHMARKS / "tables.py"))["refreshed"]
-    with mock.patch.dict(refreshed.__globals__, results_of=files.get):
-        page = refreshed("".join(f"<!-- results: {name} --><!-- end -->" for name in files))
-    assert {
-        "| **geometric mean, M ≥ 512** |  |  |  | **4.000** |",
-        "In `fp8-row`, a note.",
-        "| 2048x1000x1000 | 2.000 |",
-        "| 5000x1000x1000 | 8 | skewed | 200 | 100 | 100 | 2.000 |",
-        "| 5000x1000x1000 | 300 | 150 | 100 | 100 | 1.500 | 3.000 |",
-    } <= set(page.splitlines())
+    script = runpy.run_path(str(BENCHMARKS / "tables.py"))
+    with mock.patch.dict(script["chosen"].__globals__, results_of=files.get):
+        ratios = script["speed_ups"](script["chosen"]("good", rows=512), "torch")
+        assert script["summary"](ratios) == (2, "4.00", "2.00", "8.00")
+        with pytest.raises(SystemExit, match="wrong at"):
+            script["chosen"]("bad")
 
 
 def test_the_script_runs_the_parts_that_are_named_with_flags_that_bench_takes(tmp_path):
@@ -232,7 +240,7 @@ def test_the_script_runs_the_parts_that_are_named_with_flags_that_bench_takes(tm
     mistyped = run("sparse", "fp8-rows")
     assert (mistyped.returncode, mistyped.stdout) == (2, "")
     with mock.patch("distgemm.tools.bench.job.run") as job:
-        for line in run("fp8-block", "grouped-skewed", "sparse").stdout.splitlines():
+        for line in run("fp8-block", "grouped", "sparse").stdout.splitlines():
             output_of(line.removeprefix("-m distgemm "))
     fp8, grouped, sparse = (call.args[0] for call in job.call_args_list)
     assert (len(fp8), fp8[0].scaling, sparse[0].sparse) == (21, "block", True)
