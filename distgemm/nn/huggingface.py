@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Iterator, Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -104,6 +105,8 @@ def announce(model: nn.Module, group: Group) -> None:
         return
     from transformers.distributed.configuration_utils import DistributedConfig
 
+    for _, part in _pretrained(model):
+        part.resize_token_embeddings = MethodType(_refuse_resizing, part)
     if group.size > 1 and pretrained.can_generate() and "generate" not in vars(pretrained):
         pretrained.generate = _Generate(pretrained, group)
     if group.size > 1:
@@ -122,6 +125,24 @@ def announce(model: nn.Module, group: Group) -> None:
         saving = _Saving(group)
         pretrained.gather_sharded_state_dict_for_save = saving.gather
         pretrained.barrier_after_gathered_checkpoint_save = saving.wait
+
+
+def _refuse_resizing(
+    model: Any,
+    new_num_tokens: int | None = None,
+    pad_to_multiple_of: int | None = None,
+    mean_resizing: bool = True,
+) -> Any:
+    """`resize_token_embeddings`, which scripts often call with the size that the model has."""
+    embedding = model.get_input_embeddings()
+    rows, step = embedding.weight.shape[0], pad_to_multiple_of or 1
+    wanted = rows if new_num_tokens is None else new_num_tokens
+    if wanted + -wanted % step != rows:
+        raise TypeError(
+            "the vocabulary of a sharded model cannot be resized; call resize_token_embeddings "
+            "on the unsharded model, before dg.nn.parallelize"
+        )
+    return embedding
 
 
 class _EveryHead(OnGroup):

@@ -25,7 +25,7 @@ from .heads import with_too_few_heads
 from .parameters import own_part, packed, place, shell
 from .rehearsal import rehearse, rehearse_sequence
 from .replicas import checksum, compute_locally, declare, mesh_for, replicate
-from .styles import can_shard_embedding, group_of, take_over
+from .styles import can_shard_embedding, group_of, shard_shapes, take_over
 from .training import SameInputs
 
 _log = logging.getLogger("distgemm")
@@ -98,8 +98,9 @@ def parallelize(
         _, pretrained = huggingface.outermost(model)
         if sequence_parallel:
             rehearse_sequence(pretrained)
-        if pretrained is not None and not was_sharded and group.size > 1:
-            rehearse(pretrained, _local_shapes(steps, mesh), groups)
+        if pretrained is not None and group.size > 1:
+            shapes = shard_shapes(model, mesh) | _local_shapes(steps, mesh)
+            rehearse(pretrained, shapes, groups, was_sharded)
     except (TypeError, ValueError) as error:
         group.runtime.reject(error)
     _check_ranks_agree(model, (sorted(styles.items()), sequence_parallel), group)

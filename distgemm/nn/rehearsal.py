@@ -3,7 +3,7 @@
 import collections
 import traceback
 from collections.abc import Iterable, Mapping
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any
 
 import torch
@@ -21,7 +21,10 @@ _LENGTH, _PART = 7, 3
 
 
 def rehearse(
-    model: nn.Module, shapes: Mapping[Any, torch.Size], groups: Mapping[nn.Module, int]
+    model: nn.Module,
+    shapes: Mapping[Any, torch.Size],
+    groups: Mapping[nn.Module, int],
+    was_sharded: bool,
 ) -> None:
     """Raises if the model's code would fail on shards of these shapes, or reduce across them.
 
@@ -30,8 +33,11 @@ def rehearse(
     """
     whole, sharded = _Run(meta_copy(model, {}, {})), _Run(meta_copy(model, shapes, groups))
     if problem := sharded.departure_from(whole):
+        first = (
+            "its shards; load the model unsharded, and" if was_sharded else "this plan's shards;"
+        )
         raise ValueError(
-            f"{problem} this plan's shards; pass a plan that leaves its block whole, or that uses "
+            f"{problem} {first} pass a plan that leaves its block whole, or that uses "
             "packed_colwise, or colwise_gather_output and rowwise_split_input"
         )
 
@@ -104,7 +110,14 @@ def meta_copy(
     }
     if module in groups:
         state["num_key_value_groups"] = groups[module]
+    if type(module).__module__.startswith("transformers.integrations."):
+        state["forward"] = MethodType(_unquantized, twin)
     return twin
+
+
+def _unquantized(module: Any, x: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+    """For transformers' quantized modules, whose kernels must not be launched on meta tensors."""
+    return nn.functional.linear(x, module.weight.to(x.dtype))
 
 
 class _Run(TorchFunctionMode):
@@ -130,7 +143,9 @@ class _Run(TorchFunctionMode):
                 break
             if length != other[2]:
                 return f"{place[0]} would take a wrong {operation} of"
-        if self.failure is not None and self.failure != usual.failure:
+        # The other ends sooner if the model's own counts, such as of heads, already suit shards.
+        is_comparable = usual.failure is None or len(self.steps) <= len(usual.steps)
+        if is_comparable and self.failure is not None and self.failure != usual.failure:
             return f"{self.failure[0] or 'the model'} would fail ({self.error}) on"
         return None
 

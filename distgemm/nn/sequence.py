@@ -20,7 +20,7 @@ from .forward import Layout, gather_features, gathered, is_hooked, layout_of, li
 from .graph import Kind, mark
 from .lazy import Lazy, whole
 from .parameters import OnGroup
-from .randomness import can_reseed, own_randomness
+from .randomness import drop_own
 from .replicas import declare
 
 DIM = 1  # of `[batch, sequence, hidden]`
@@ -221,9 +221,9 @@ def _deferring(block: nn.Module, tokens: Any) -> Iterator[None]:
 
 def _dropout(module: Any, input: torch.Tensor) -> torch.Tensor:
     group = module._sequence.group
-    is_active = module.training and module.p > 0 and can_reseed(group)
-    with own_randomness(group) if is_active else contextlib.nullcontext():
-        return nn.Dropout.forward(module, input)
+    if module.training and module.p > 0 and group.size > 1:
+        return drop_own(module, input, group)
+    return nn.Dropout.forward(module, input)
 
 
 class _Logits(Lazy):

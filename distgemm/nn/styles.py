@@ -3,18 +3,20 @@
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, parallel
 
 from .. import functional
 from ..runtime.group import Group, _groups, init
 from .forward import GROUPS, Layout, as_dtensor, embedding, gathered, install, layout_of, linear
 from .huggingface import prepare_for_adapters
+from .parameters import own_part, shell
 from .replicas import fits
 
 _TORCH_HOOKS = "torch.distributed.tensor._api"
@@ -119,6 +121,48 @@ def take_over(module: nn.Module, group: Group, name: str = "") -> bool:
     install(module, layout, linear if is_linear else embedding)
     prepare_for_adapters(module)
     return True
+
+
+def shard_shapes(model: nn.Module, mesh: DeviceMesh) -> dict[Any, torch.Size]:
+    """By module and name, for the sharded parameters whose shards the surrounding code notices."""
+    is_under_fsdp = any(isinstance(module, FSDPModule) for module in model.modules())
+    shapes = {}
+    for block in model.modules():
+        sides = {child: _features_of(child) for child in block.children()}
+        if "dtensor" in sides.values():  # its code sees whole shapes, and DTensor keeps it right
+            continue
+        for module in (child for child, side in sides.items() if side == "part"):
+            layout = layout_of(module)
+            for key, parameter in module._parameters.items():
+                if not isinstance(parameter, DTensor):
+                    continue
+                if layout and layout.own_rows:
+                    shapes[module, key] = torch.Size([layout.own_rows[1], *parameter.shape[1:]])
+                elif not is_under_fsdp:
+                    shapes[module, key] = parameter._local_tensor.shape
+                elif parameter.device_mesh.ndim > 1:  # FSDP gathers along the other dimensions
+                    whole = torch.empty(parameter.shape, device="meta")
+                    part = own_part(whole, shell(whole, mesh, parameter.placements[-1:]))
+                    shapes[module, key] = part.shape
+    return shapes
+
+
+def _features_of(module: nn.Module) -> Literal["whole", "part", "dtensor"]:
+    """How the features that a module's parameters may divide look to the code around it."""
+    weight = module._parameters.get("weight")
+    if layout := layout_of(module):
+        is_column, is_local = layout.is_column, not layout.returns_dtensor
+        is_whole = layout.whole_features
+    elif isinstance(weight, DTensor) and (style := _style_of(module)):
+        _, before, after, is_local = style
+        dim = getattr(weight.placements[-1], "dim", 0) % 2
+        is_column = (dim == 0) != isinstance(module, nn.Embedding)
+        is_whole = (after if is_column else before).is_replicate()
+    else:
+        return "part"
+    if is_whole:
+        return "whole"
+    return "dtensor" if is_column and not is_local else "part"
 
 
 def can_shard_embedding(module: Any, group: Group) -> bool:

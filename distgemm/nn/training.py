@@ -63,6 +63,7 @@ def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
             if SUCCESSOR in vars(parameter):
                 parameter = group["params"][index] = _succeed(parameter, optimizer)
             if is_dtensor := isinstance(parameter, DTensor):
+                _check_optimizer(optimizer, parameter)
                 _check_state(parameter, optimizer.state.get(parameter, {}))
             meshes[parameter.device_mesh if is_dtensor else None].append(parameter)
         peers = next(filter(None, map(GROUPS.get, filter(None, meshes))), None)
@@ -96,6 +97,17 @@ def _succeed(old: torch.Tensor, optimizer: torch.optim.Optimizer) -> torch.Tenso
     if old in optimizer.state:
         optimizer.state[new] = optimizer.state.pop(old)
     return new
+
+
+def _check_optimizer(optimizer: torch.optim.Optimizer, parameter: DTensor) -> None:
+    if type(optimizer).__name__ != "Adafactor" or parameter.device_mesh not in GROUPS:
+        return
+    is_sharded = not all(placement.is_replicate() for placement in parameter.placements)
+    if is_sharded and parameter.dim() > 1 and parameter.grad is not None:
+        raise TypeError(
+            f"Adafactor cannot factor a sharded weight, such as that of shape "
+            f"{tuple(parameter.shape)}; use another optimiser, such as torch.optim.AdamW"
+        )
 
 
 def _check_state(parameter: DTensor, state: dict[str, Any]) -> None:

@@ -25,7 +25,7 @@ GRADIENTS = ["gathers", "reductions", "lists", "autocast", "bad_arguments", "com
 PRETRAINED = {"SMOLLM": "HuggingFaceTB/SmolLM2-135M-Instruct", "PYTHIA": "EleutherAI/pythia-70m"}
 LONG = {"timeout": 590}
 NEEDS = dict.fromkeys(["lora", "trainer_resumes", "fine_tuning"], "peft>=0.22")
-NEEDS |= dict.fromkeys(["taking_over", "trainer", "accelerator"], "accelerate")
+NEEDS |= dict.fromkeys(["taking_over", "wrongly_sharded", "trainer", "accelerator"], "accelerate")
 
 
 def where_installed(cases):

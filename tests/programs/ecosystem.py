@@ -75,6 +75,9 @@ def optimisers(group, numbers):
             assert len(optimizer.param_groups) == 1
         for each in models[:-1]:
             assert_same_weights(each, plain)
+    with pytest.raises(TypeError, match=r"Adafactor cannot factor .* torch\.optim\.AdamW"):
+        step(model, torch.optim.Adafactor(model.parameters()), inputs(group))
+    assert_same_weights(model, plain)
 
 
 def clipping(group, numbers):

@@ -9,11 +9,13 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from torch.distributed.tensor import parallel
 from transformers.distributed import DistributedConfig
 
 import distgemm as dg
 from tests.programs.models import assert_acts_like, pair, prompt, run_example, small
 from tests.programs.operations import main
+from tests.programs.sweep import tiny
 from tests.programs.transformer import (
     assert_same_weights,
     close,
@@ -99,6 +101,37 @@ def taking_over(group, numbers):
         for _ in range(2):
             assert_acts_like(model, plain, group)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+
+
+def wrongly_sharded(group, numbers):
+    """By transformers, by torch's styles, by ours, and by a plan for the rest."""
+    group.mesh  # noqa: B018  # it starts torch.distributed
+    for family, text in ("gemma3n_text", "mlp would take a wrong mean"), ("doge", "would fail"):
+        folder = save_once(group, shared_folder(family), tiny(family))
+        with mock.patch.dict(os.environ, {"LOCAL_RANK": str(group.device.index or 0)}):
+            model = LOAD(folder, distributed_config=DistributedConfig(tp_size=group.size))
+        with pytest.raises(ValueError, match=f"{text} .* load the model unsharded"):
+            dg.nn.parallelize(model, group)
+
+    def styled(family, styles, **options):
+        plain = tiny(family).to(group.device)
+        plan = {f"{name}_proj": styles.ColwiseParallel(**options) for name in ("gate", "up")}
+        model, plan["down_proj"] = copy.deepcopy(plain), styles.RowwiseParallel()
+        parallel.parallelize_module(model.model.layers[0].mlp, group.mesh, plan)
+        return dg.nn.parallelize(model, group), plain
+
+    for styles in parallel, dg.nn:
+        assert_acts_like(*styled("llama", styles), group)
+        assert_acts_like(*styled("llama", styles, use_local_output=False), group)
+        with pytest.raises(ValueError, match=r"layers\.0\.mlp would take a wrong mean"):
+            styled("gemma3n_text", styles)
+
+    plain, model = pair("llama", group, num_key_value_heads=1)
+    assert_acts_like(dg.nn.parallelize(model, group), plain, group)
+    model = small("llama").to(group.device)
+    parallel.parallelize_module(model, group.mesh, {"lm_head": parallel.ColwiseParallel()})
+    with pytest.raises(ValueError, match=r"layers\.0\.mlp would fail"):
+        dg.nn.parallelize(model, group, {"model.layers.0.mlp.up_proj": "colwise"})
 
 
 def trainer(group, numbers):
@@ -235,6 +268,7 @@ def fine_tuning(group, numbers):
 CASES = [
     lora,
     taking_over,
+    wrongly_sharded,
     trainer,
     trainer_resumes,
     accelerator,

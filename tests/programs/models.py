@@ -132,6 +132,12 @@ def refusals(group, numbers):
             dg.nn.parallelize(awkward, group)
         assert is_untouched(awkward)
 
+    dg.nn.parallelize(model, group)
+    assert model.resize_token_embeddings(60, pad_to_multiple_of=8) is model.model.embed_tokens
+    for each in model, model.model:
+        with pytest.raises(TypeError, match=r"resize_token_embeddings .* before dg\.nn\.parallel"):
+            each.resize_token_embeddings(65)
+
 
 def shared_modules(group, numbers):
     plain = small("llama", tie_word_embeddings=True).to(group.device)

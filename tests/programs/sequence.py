@@ -10,6 +10,7 @@ from torch import nn
 
 import distgemm as dg
 from distgemm import functional
+from distgemm.nn import randomness
 from tests.programs.models import small
 from tests.programs.operations import main
 from tests.programs.transformer import assert_same_gradients, close, counting, equal, rounds, spy
@@ -164,6 +165,42 @@ def dropout(group, numbers):
         assert masks("starcoder2", divides, seed, residual_dropout=0.5) == [False, True, True]
 
 
+def compiled_dropout(group, numbers):
+    """`aot_eager` draws as eager code does, whose masks `dropout` checks."""
+
+    def step(model):
+        torch.manual_seed(3 + group.rank)
+        model.zero_grad()
+        loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        return [loss.detach(), *(parameter.grad.to_local() for parameter in model.parameters())]
+
+    tokens = batch(2 * group.size, group)
+    for family, divides, rates in [
+        ("llama", False, {"attention_dropout": 0.5}),
+        ("phi3", False, {"resid_pdrop": 0.5}),
+        ("phi3", True, {"resid_pdrop": 0.5}),
+        ("llama", True, {"attention_dropout": 0.5}),
+    ]:
+        plain = small(family, num_hidden_layers=1, **rates).to(group.device)
+        model = dg.nn.parallelize(plain, group, sequence_parallel=divides)
+        expected = step(model)
+        with (
+            mock.patch.object(randomness, "_is_capturing", return_value=True),
+            pytest.raises(
+                RuntimeError, match=r"CUDA graph cannot reseed .* dropout and noise to 0"
+            ),
+        ):
+            step(model)
+        part = model.model.layers[0] if divides else model
+        torch.compiler.reset()
+        part.compile(fullgraph=True, backend="aot_eager")
+        with pytest.raises(torch._dynamo.exc.Unsupported, match="without fullgraph=True"):
+            step(model)
+        part.compile(backend="aot_eager")
+        close(step(model), expected)
+
+
 def saved_bytes(model, tokens):
     saved = {}
 
@@ -196,6 +233,7 @@ CASES = [
     lora,
     compiled,
     dropout,
+    compiled_dropout,
 ]
 
 if __name__ == "__main__":
