@@ -1,4 +1,4 @@
-"""The cost model's error on published multi-GPU times, and on the rigs'. Needs no GPU.
+"""The cost model's error on published multi-GPU times. Needs no GPU.
 
 python benchmarks/cost_model.py
 
@@ -7,20 +7,15 @@ else. docs/tools.md has the first table that it prints.
 """
 
 import dataclasses
-import json
 import statistics
-from pathlib import Path
 from typing import NamedTuple
 
-from distgemm.runtime.task import Setting
-from distgemm.schedules.cost import Link
 from distgemm.tools import machine
 from distgemm.tools.bench.case import Case
 from distgemm.tools.study import projection
 
 GATHER, SCATTER = "all_gather_gemm", "gemm_reduce_scatter"
 FUSED = {GATHER: "rotate", SCATTER: "direct"}
-RIG_SMS = {"paced": 132, "scaled": 16}
 
 
 class Published(NamedTuple):
@@ -91,16 +86,6 @@ def checks_of(row):
         yield Check(row, "fused", row.fused, 1e6 * projection.predict(case, setting, gemm)[0])
 
 
-def rig_errors(rig):
-    document = json.loads((Path(__file__).parent / "results" / f"{rig}.json").read_text())
-    setting = Setting(
-        "hopper", "peer memory", Link(**document["link"]), RIG_SMS[rig], has_inbox=False
-    )
-    for result in document["results"]:
-        case, seconds = Case(**result["case"]), result["seconds"]
-        yield projection.predict(case, setting, seconds["our gemm"])[0] / seconds["distgemm"] - 1
-
-
 def table(headings, rows):
     lines = [" | ".join(map(str, row)) for row in (headings, *rows)]
     lines.insert(1, " | ".join(["---"] * len(headings)))
@@ -148,6 +133,5 @@ def published_tables(checks):
 
 
 if __name__ == "__main__":
-    rigs = summary({f"`{rig}` rig, 8 ranks": list(rig_errors(rig)) for rig in RIG_SMS})
     checks = [check for row in PUBLISHED for check in checks_of(row)]
-    print(*published_tables(checks), rigs, sep="\n\n")
+    print(*published_tables(checks), sep="\n\n")

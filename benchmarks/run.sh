@@ -7,8 +7,8 @@ results=${RESULTS:-$here/results}
 parts="gemm middle gemm-tn activations invariant fp8-tensor fp8-block grouped sparse ampere
 loopback-scatter loopback-scatter-held-out loopback-all-reduce loopback-all-reduce-held-out
 loopback-invariant paced paced-held-out scaled scaled-held-out async-tp-2 async-tp-4
-decode-1 decode-2 decode-4 decode-8 host-time new-token-count memory layers sequence-parallel experts
-fp8-mlp fp8-loss tables"
+decode-1 decode-2 decode-4 decode-8 first-call host-time new-token-count memory layers
+sequence-parallel experts fp8-mlp fp8-loss tables"
 
 bench() {
     python -m distgemm bench --json "$results/$part.json" --rounds 11 --turn-seconds 0.003 "$@"
@@ -66,6 +66,7 @@ measure() {
             --shape 8192x14336x8192
         ;;
     decode-*) script "${part#decode-}" decode ;;
+    first-call) script 1 first_call ;;
     host-time) script 2 host_time ;;
     new-token-count) script 2 new_token_count ;;
     memory) script 2 new_token_count --memory ;;
@@ -73,7 +74,7 @@ measure() {
     sequence-parallel) script 2 sequence_parallel ;;
     experts) script 1 experts ;;
     fp8-mlp) script 1 fp8_mlp ;;
-    fp8-loss) script 2 fp8_loss --out "$results/fp8-loss.csv" ;;
+    fp8-loss) script 2 fp8_loss --out "$results/fp8-loss.csv" --plot "$results/fp8-loss.png" ;;
     tables) python "$here/tables.py" ;;
     esac
 }

@@ -138,11 +138,17 @@ def async_tp():
 
 
 def model_errors():
+    cases = {f"`{rig}`": chosen(rig, f"{rig}-held-out") for rig in ("paced", "scaled")}
+    # Elsewhere the predicted time is that of NVLink, which this rig lacks.
+    cases["`loopback`, M ≥ 2048, K ≥ 3456"] = [
+        result
+        for name in ("loopback-scatter", "loopback-all-reduce")
+        for result in chosen(name, f"{name}-held-out", rows=2048, depth=3456)
+    ]
     rows = []
-    for rig in "paced", "scaled":
-        results = chosen(rig, f"{rig}-held-out")
+    for label, results in cases.items():
         errors = [abs(r["predicted_seconds"] / r["seconds"]["distgemm"] - 1) for r in results]
-        rows.append((f"`{rig}`", len(errors), f"{median(errors):.1%}"))
+        rows.append((label, len(errors), f"{median(errors):.1%}"))
     return table(("Rig", "Cases", "Median error"), rows)
 
 
