@@ -119,8 +119,8 @@ def _misfits(model: nn.Module, state: dict[str, Any], stored: dict[str, Any]) ->
 def _materialise(model: nn.Module, device: torch.device) -> None:
     """Unlike `to_empty`, keeps tied weights tied and what already has memory."""
     real: dict[torch.Tensor, torch.Tensor] = {}
+    computing = list(_around_unsaved_buffers(model, model))
     for module in model.modules():
-        unsaved = [module._buffers[name] for name in module._non_persistent_buffers_set]
         tables: tuple[dict[str, Any], ...] = module._parameters, module._buffers
         for table in tables:
             for name, tensor in list(table.items()):
@@ -132,6 +132,20 @@ def _materialise(model: nn.Module, device: torch.device) -> None:
                     if isinstance(tensor, nn.Parameter):
                         real[tensor] = nn.Parameter(real[tensor], tensor.requires_grad)
                 setattr(module, name, real[tensor])
-        if any(buffer is not None and buffer.is_meta for buffer in unsaved):
-            # This is how Hugging Face models compute such buffers as their rotary frequencies.
-            model._init_weights(module)  # type: ignore[operator]
+    for parameter in model.parameters() if computing else ():
+        vars(parameter)["_is_hf_initialized"] = True  # so that `_init_weights` leaves it alone
+    for module, owner in computing:
+        # This is how Hugging Face models compute such buffers as their rotary frequencies.
+        owner._init_weights(module)
+
+
+def _around_unsaved_buffers(module: nn.Module, owner: Any) -> Iterator[tuple[nn.Module, Any]]:
+    """The modules that hold or enclose a meta one, children first, each with its innermost model.
+
+    An outer model does not know an inner one's code, and a parent may fill its children's buffers.
+    """
+    owner = module if hasattr(type(module), "base_model") else owner
+    inner = [pair for child in module.children() for pair in _around_unsaved_buffers(child, owner)]
+    unsaved = map(module._buffers.get, module._non_persistent_buffers_set)
+    if inner or any(buffer is not None and buffer.is_meta for buffer in unsaved):
+        yield from (*inner, (module, owner))

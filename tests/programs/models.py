@@ -305,6 +305,27 @@ def pretrained_folders(group, numbers):
         dg.nn.load_safetensors(model, folder)
 
 
+def unsaved_buffers(group, numbers):
+    """Only the inner models know how to compute theirs. In Falcon, a parent fills its children's."""
+    sizes = {"hidden_size": 12, "intermediate_size": 12, "num_hidden_layers": 1}
+    vision = transformers.CLIPVisionConfig(**sizes, image_size=8, patch_size=4)
+    llava = transformers.LlavaConfig(vision_config=vision, text_config=small("gemma").config)
+    mamba = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4}
+    for build in [
+        lambda: transformers.LlavaForConditionalGeneration(copy.deepcopy(llava)),
+        lambda: small("falcon_h1", **mamba),
+    ]:
+        torch.manual_seed(0)
+        plain, folder = build(), shared_folder(f"buffers{group.rank}")
+        folder.mkdir(exist_ok=True)
+        save_file({k: v.clone() for k, v in plain.state_dict().items()}, folder / "all.safetensors")
+        with torch.device("meta"):
+            model = dg.nn.parallelize(build(), group)
+        dg.nn.load_safetensors(model, folder / "all.safetensors")
+        close(dict(model.named_buffers()), dict(plain.named_buffers()), check_device=False)
+        equal(dg.nn.full_state_dict(model), plain.state_dict())
+
+
 def run_example(name, *arguments):
     path = ROOT / "examples" / f"{name}.py"
     with mock.patch.object(sys, "argv", [str(path), *map(str, arguments)]):
@@ -354,6 +375,7 @@ CASES = [
     state_dicts,
     safetensors,
     pretrained_folders,
+    unsaved_buffers,
 ]
 
 if __name__ == "__main__":
