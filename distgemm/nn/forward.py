@@ -21,7 +21,7 @@ from .fp8 import block_results, quantized_operands
 from .fp8_training import gemms_of
 from .fp8_weight import Fp8Weight
 from .graph import Kind, mark
-from .lazy import Gathered, whole
+from .lazy import Gathered, ToPart, whole
 from .parameters import Loader, OnGroup, local
 from .replicas import check_plain_parameters, note_running_models
 
@@ -380,6 +380,7 @@ def gathered(
     sizes: Sequence[int],
     block: nn.Module,
     compute: Callable[[], torch.Tensor],
+    to_part: ToPart | None = None,
 ) -> Gathered:
     """The input of `block`, whose column layers will share one gather of `part`."""
     layers = [
@@ -391,4 +392,4 @@ def gathered(
     ]
     shape = *part.shape[:dim], sum(sizes), *part.shape[dim + 1 :]
     known = {"part": part, "sequence_dim": dim, "sizes": sizes, "layers": layers, "products": {}}
-    return Gathered.of(shape, part, compute, **known)
+    return Gathered.of(shape, part, compute, to_part, **known)

@@ -13,12 +13,29 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from ..errors import DistGemmError
+from .graph import Kind, mark
 
+ToPart = Callable[[torch.Tensor], torch.Tensor]
+
+_BASE = vars(torch._C.TensorBase)["_base"].__get__
 _METADATA = {
     *(getattr(torch.Tensor, name).__get__ for name in ("shape", "dtype", "device", "ndim")),
     *(getattr(torch.Tensor, name).__get__ for name in ("is_cuda", "requires_grad")),
     *(torch.Tensor.size, torch.Tensor.dim, torch.Tensor.is_floating_point),
 }
+
+
+class _StandIn(torch.autograd.Function):
+    """A custom autograd function, such as FSDP's, sends its gradient here and not to the whole."""
+
+    @staticmethod
+    def forward(ctx: Any, part: torch.Tensor, shape: Sequence[int], to_part: ToPart) -> Any:
+        ctx.to_part = to_part
+        return part.new_full((), math.nan).expand(shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.to_part(grad), None, None
 
 
 class Lazy(torch.Tensor):
@@ -32,19 +49,26 @@ class Lazy(torch.Tensor):
         shape: Sequence[int],
         like: torch.Tensor,
         compute: Callable[[], torch.Tensor],
+        to_part: ToPart | None = None,
         **attributes: Any,
     ) -> Self:
+        """With `to_part`, `like` is what that function takes from the whole."""
         has_grad = torch.is_grad_enabled()
-        nan = torch.full((), math.nan, dtype=like.dtype, device=like.device, requires_grad=has_grad)
-        if has_grad:
-            nan.register_hook(_refuse_gradient)  # type: ignore[no-untyped-call]
-        lazy = nan.expand(tuple(shape)).as_subclass(cls)
+        if has_grad and to_part is not None:
+            nan = _StandIn.apply(like, tuple(shape), to_part)  # type: ignore[no-untyped-call]
+            mark(nan, Kind.WHOLE, Kind.PART, like)
+        else:
+            nan = torch.full((), math.nan, dtype=like.dtype, device=like.device)
+            if has_grad:
+                nan.requires_grad_().register_hook(_refuse_gradient)
+        lazy: Self = nan.expand(tuple(shape)).as_subclass(cls)
         vars(lazy).update(attributes, _compute=compute, _value=None, _has_grad=has_grad)
         return lazy
 
     def whole(self) -> torch.Tensor:
         if self._value is None:
-            with torch.set_grad_enabled(self._has_grad):
+            is_inference = torch.is_inference_mode_enabled() and not self._has_grad
+            with torch.inference_mode(is_inference), torch.set_grad_enabled(self._has_grad):
                 self._value = self._compute()
         return self._value
 
@@ -73,6 +97,8 @@ class Lazy(torch.Tensor):
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
         keywords = keywords or {}
+        if function == _BASE:  # FSDP asks whether a result is a view, and the whole is none
+            return None
         if function in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*arguments, **keywords)

@@ -4,8 +4,10 @@ From the first layer to the last norm a rank holds only its tokens. Each block o
 its attention, sees lazy tensors of every token, and so runs its own code unchanged.
 """
 
+import collections
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from .. import functional
 from ..runtime.group import Group
@@ -99,6 +102,7 @@ class _Sequence(OnGroup):
     def __init__(self, group: Group) -> None:
         self.group = group
         self.is_decoding = self.has_head = self.has_labels = False
+        self.uneven_length: int | None = None  # for compiled code, which cannot ask the ranks
 
     def before_model(self, _: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
         self.has_head, self.has_labels = True, keywords.get("labels") is not None
@@ -111,6 +115,9 @@ class _Sequence(OnGroup):
         if x.shape[DIM] == 1 and not (torch.is_grad_enabled() or layer.training):
             self.is_decoding = True
             return None
+        length = x.shape[DIM] if x.shape[DIM] % self.group.size else None
+        if length != self.uneven_length:  # a compiled checkpoint allows no assignment
+            self.uneven_length = length
         return replaced(self.shard(x))
 
     def shard(self, x: torch.Tensor) -> Any:
@@ -123,9 +130,12 @@ class _Sequence(OnGroup):
 
     def gathered(self, part: torch.Tensor, block: nn.Module) -> Any:
         if torch.compiler.is_compiling():
+            if self.uneven_length is not None:
+                return self.gather(part, self.group.split(self.uneven_length))
             return self.gather(part, [part.shape[DIM]] * self.group.size)
         sizes = functional.split_sizes(part, self.group, DIM)
-        return gathered(part, DIM, sizes, block, lambda: self.gather(part, sizes))
+        to_part = functools.partial(functional.shard, group=self.group, dim=DIM)
+        return gathered(part, DIM, sizes, block, lambda: self.gather(part, sizes), to_part)
 
     def join(self, norm: nn.Module, _: object, part: torch.Tensor) -> Any:
         return part if self.is_decoding else self.gathered(part, norm)
@@ -231,16 +241,29 @@ class _Logits(Lazy):
 
     part: torch.Tensor
     head: Layout
+    hooks: collections.OrderedDict[int, Any]
+    has_loss = False
 
     @classmethod
     def around(cls, part: torch.Tensor, width: int, head: Layout) -> "_Logits":
-        def compute() -> torch.Tensor:
-            return gather_features(part, width, head)
+        hooks = collections.OrderedDict[int, Any]()
 
-        return cls.of((*part.shape[:-1], width), part, compute, part=part, head=head)
+        def compute() -> torch.Tensor:
+            logits = gather_features(part, width, head)
+            for hook in hooks.values():
+                logits.register_hook(hook)  # type: ignore[no-untyped-call]
+            return logits
+
+        shape = *part.shape[:-1], width
+        to_part = functools.partial(functional.shard, group=head.group, dim=part.dim() - 1)
+        return cls.of(shape, part, compute, to_part, part=part, head=head, hooks=hooks)
 
     def _deferred(self, function: Any, arguments: Any, keywords: Any) -> Any:
-        """Scaling and capping work on each logit alone."""
+        """Scaling and capping work on each logit alone, and FSDP hooks every result."""
+        if function is torch.Tensor.register_hook and self.has_loss:
+            handle = RemovableHandle(self.hooks)
+            self.hooks[handle.id] = arguments[0]
+            return handle
         is_scalar = not keywords and all(type(value) in (int, float) for value in arguments)
         if is_scalar and getattr(function, "__name__", "") in ("mul", "div", "tanh", "float"):
             return self.around(function(self.part, *arguments), self.shape[-1], self.head)
@@ -262,6 +285,7 @@ def _loss(logits: Any, labels: Any, vocab_size: int, **options: Any) -> torch.Te
 
         usual: torch.Tensor = ForCausalLMLoss(whole(logits), labels, vocab_size, **options)
         return usual
+    logits.has_loss = True
     ignored, targets = options.get("ignore_index", -100), options.get("shift_labels")
     if targets is None:
         targets = F.pad(labels[..., 1:], (0, 1), value=ignored)

@@ -103,6 +103,22 @@ def fsdp(world, numbers):
     print("the losses differ by at most", *(f"{error.abs().max():.1e}" for error in errors))
 
 
+def fsdp_with_sequence_parallelism(world, numbers):
+    """The head may be a unit of its own. If it is not, FSDP's hooks gather no logits."""
+    mesh, group = two_by_two(world)
+    tokens = counting(7, world.device)[0].T.contiguous()
+    plain, _ = llama(world)
+    plain(tokens, labels=tokens).loss.backward()
+    for has_own_unit in False, True:
+        model = dg.nn.parallelize(llama(world)[0], group, sequence_parallel=True)
+        for part in *model.model.layers, *[model.lm_head] * has_own_unit, model:
+            fully_shard(part, mesh=mesh["dp"])
+        result = model(tokens, labels=tokens)
+        result.loss.backward()
+        assert has_own_unit or result.logits._value is None
+        assert_same_gradients(model, plain)
+
+
 def fsdp_with_packed_weights(world, numbers):
     mesh, group = two_by_two(world)
     plain, model = ecosystem.packed_pair(group)
@@ -148,7 +164,7 @@ def ddp_accumulating(world, numbers):
     assert_same_gradients(model, plain)
 
 
-CASES = [fsdp, fsdp_with_packed_weights, ddp, ddp_accumulating]
+CASES = [fsdp, fsdp_with_sequence_parallelism, fsdp_with_packed_weights, ddp, ddp_accumulating]
 
 if __name__ == "__main__":
     main(CASES)

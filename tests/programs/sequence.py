@@ -110,6 +110,30 @@ def ways_to_run(group, numbers):
         assert_same_step(copy.deepcopy(model), plain, batch(7, group))
 
 
+def custom_functions(group, numbers):
+    """torch puts one around each module that has a backward hook."""
+    plain, model = pair("qwen3", group)
+    for module in model.model.layers[1].self_attn.k_proj, model.model.norm, model.lm_head:
+        module.register_full_backward_hook(lambda *_: None)
+    for length in 1, 7:
+        assert_same_step(model, plain, batch(length, group))
+
+
+def logits_used_later(group, numbers):
+    """A hook gathers nothing, and a first look in inference mode keeps their graph."""
+    (plain, model), tokens, grads = pair("llama", group), batch(7, group), []
+    for each in model, plain:
+        logits = each(tokens, labels=tokens).logits
+        with spy("all_gather") as copies:
+            logits.register_hook(grads.append)
+        assert not copies.called
+        with torch.inference_mode():
+            logits.argmax(-1)
+        logits.square().mean().backward()
+    close(*grads)
+    assert_same_gradients(model, plain)
+
+
 def lora(group, numbers):
     import peft
 
@@ -122,7 +146,8 @@ def lora(group, numbers):
 def compiled(group, numbers):
     plain, model = pair("llama", group, num_hidden_layers=1)
     model.model.layers[0].compile(fullgraph=True, backend="aot_eager")
-    assert_same_step(model, plain, batch(2 * group.size, group))
+    for length in 2 * group.size, 2 * group.size + 1:
+        assert_same_step(model, plain, batch(length, group))
 
 
 def dropout(group, numbers):
@@ -230,6 +255,8 @@ CASES = [
     capped_logits_stay_divided,
     usual_outputs,
     ways_to_run,
+    custom_functions,
+    logits_used_later,
     lora,
     compiled,
     dropout,
