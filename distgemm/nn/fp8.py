@@ -90,11 +90,14 @@ def linear_layers(model: nn.Module) -> dict[str, Any]:
 
 def parallel_layers(model: nn.Module) -> dict[str, Any]:
     # A language model's head decides the token, and is often its embedding too.
-    head = getattr(model, "get_output_embeddings", lambda: None)()
+    getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
+    head = next(filter(None, getters), lambda: None)()
+    wide = set(head.modules()) if isinstance(head, nn.Module) else set()
     return {
         name: layer
         for name, layer in model.named_modules()
-        if "_layout" in vars(layer) and layer is not head
+        if "_layout" in vars(layer) and layer not in wide
+        if {"lora_A", "lora_B"}.isdisjoint(name.split("."))  # PEFT needs their plain weights
         if hasattr(layer, "in_features") or hasattr(layer, "_matrices")
     }
 
