@@ -20,6 +20,7 @@ def prepare_trainer() -> None:
         _let_accelerate_use_cpu_ranks()
         _let_trainer_resume()
         _let_every_rank_save()
+        _let_trainer_load_renamed_weights()
 
 
 @functools.cache
@@ -57,6 +58,9 @@ def _let_trainer_resume() -> None:
         args = args or transformers.TrainingArguments("tmp_trainer")  # Trainer's own default
         with _replaced(args, "save_only_model", True):
             create(self, model, args, *rest, **more)
+        if self.get_tp_size() == self.accelerator.num_processes:
+            once = functools.partial(_counted_once, self.accelerator)
+            self.gather_function = self.accelerator.gather_for_metrics = once
 
     def save_whole(self: Any, folder: str) -> None:
         if not _is_ours(self.model) or self.is_fsdp_enabled:
@@ -105,6 +109,42 @@ def _let_every_rank_save() -> None:
             self.model.save_pretrained(output_dir or self.args.output_dir, is_main_process=False)
 
     trainer.save_model = with_every_rank
+
+
+@functools.cache
+def _let_trainer_load_renamed_weights() -> None:
+    """Trainer would skip those that `save_pretrained` renames or splits, such as the experts."""
+    import transformers
+
+    from .checkpoints import load_safetensors
+
+    trainer: Any = transformers.Trainer
+    resume, load_best = trainer._load_from_checkpoint, trainer._load_best_model
+
+    def loads(self: Any, folder: str) -> bool:
+        is_pretrained = isinstance(self.model, transformers.PreTrainedModel)
+        if is_pretrained and _is_ours(self.model) and not self.is_fsdp_enabled:
+            # Trainer also takes other formats, and checkpoints that lack some weights.
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                load_safetensors(self.model, folder)
+                return True
+        return False
+
+    def resume_all(self: Any, resume_from_checkpoint: str, *rest: Any, **more: Any) -> None:
+        if not loads(self, resume_from_checkpoint):
+            resume(self, resume_from_checkpoint, *rest, **more)
+
+    def load_all_of_the_best(self: Any) -> None:
+        if not loads(self, self.state.best_model_checkpoint):
+            load_best(self)
+
+    trainer._load_from_checkpoint, trainer._load_best_model = resume_all, load_all_of_the_best
+
+
+def _counted_once(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
+    """Every rank has evaluated the same batch, which accelerate would count once for each."""
+    with _replaced(accelerator, "gather", lambda batch: batch):
+        return type(accelerator).gather_for_metrics(accelerator, input_data)
 
 
 def _is_ours(model: object) -> bool:

@@ -24,7 +24,8 @@ from tests.programs import (
 GRADIENTS = ["gathers", "reductions", "lists", "autocast", "bad_arguments", "compiled"]
 PRETRAINED = {"SMOLLM": "HuggingFaceTB/SmolLM2-135M-Instruct", "PYTHIA": "EleutherAI/pythia-70m"}
 LONG = {"timeout": 590}
-NEEDS = dict.fromkeys(["lora", "trainer_resumes", "fine_tuning"], "peft>=0.22")
+NEEDS = dict.fromkeys(["lora", "lora_beside_fp8", "trainer_resumes", "fine_tuning"], "peft>=0.22")
+NEEDS |= dict.fromkeys(["trainer_evaluates", "trainer_loads_experts"], "accelerate")
 NEEDS |= dict.fromkeys(["taking_over", "wrongly_sharded", "trainer", "accelerator"], "accelerate")
 
 

@@ -82,6 +82,21 @@ def lora(group, numbers):
         dg.nn.parallelize(dora, group)
 
 
+def lora_beside_fp8(group, numbers):
+    """Adapters stay wide, and so does the head, even inside the user's own module."""
+    config = peft.LoraConfig(
+        target_modules=["q_proj", "o_proj", "lm_head"], init_lora_weights=False
+    )
+    plain = peft.get_peft_model(small("llama"), config).to(group.device)
+    model = dg.nn.parallelize(copy.deepcopy(plain), group)
+    dg.nn.quantize_weights(torch.nn.ModuleList([model]))
+    scaled = [key for key in model.state_dict() if key.endswith("_scale_inv")]
+    assert len(scaled) == 2 * 7
+    with torch.no_grad():
+        result, expected = (each(prompt(group)).logits for each in (model, plain))
+    assert 0 < (result - expected).norm() < 0.15 * expected.norm()
+
+
 def taking_over(group, numbers):
     group.mesh  # noqa: B018  # it starts torch.distributed
     own_gpu = {"LOCAL_RANK": str(group.device.index or 0)}  # transformers takes it for the GPU
@@ -166,6 +181,26 @@ def trainer(group, numbers):
         assert result.training_loss == pytest.approx(sum(losses).item() / 3, rel=1e-4)
 
 
+def trainer_evaluates(group, numbers):
+    """Each example counts once, though every rank sees it. The last batch is short."""
+    forget_accelerator()
+    (plain, model), rows = pair("llama", group), torch.arange(2, 58).view(8, 7)
+    settings = transformers.TrainingArguments(
+        shared_folder("trainer_evaluates"),
+        per_device_eval_batch_size=3,
+        disable_tqdm=True,
+        use_cpu=group.device.type == "cpu",
+    )
+    runner = transformers.Trainer(model, settings)
+    tokens = rows.to(group.device)
+    expected = plain(tokens, labels=tokens)
+    for _ in range(2):  # Trainer chooses its way to gather again after each
+        result = runner.predict([{"input_ids": row, "labels": row} for row in rows])
+        equal(torch.tensor(result.label_ids), rows)
+        close(torch.tensor(result.predictions), expected.logits.cpu())
+        assert result.metrics["test_loss"] == pytest.approx(expected.loss.item(), rel=1e-5)
+
+
 def trainer_resumes(group, numbers):
     """With Trainer's default optimiser, whose saved state is that of the unsharded model."""
     dataset = [{"input_ids": row, "labels": row} for row in torch.arange(56).view(8, 7)]
@@ -194,6 +229,35 @@ def trainer_resumes(group, numbers):
     state = torch.load(folder / "checkpoint-2" / "optimizer.pt")["state"]
     assert sum(each["exp_avg"].numel() for each in state.values()) == models[0].num_parameters()
     assert {type(each["exp_avg"]) for each in state.values()} == {torch.Tensor}
+
+
+def trainer_loads_experts(group, numbers):
+    """`save_pretrained` stores them under other keys. Nothing beats the first step's metric."""
+    dataset = [{"input_ids": row, "labels": row} for row in torch.arange(28).view(4, 7)]
+    folder = shared_folder("trainer_loads_experts")
+
+    def train(checkpoint=None, **options):
+        forget_accelerator()
+        _, model = pair("mixtral", group, num_hidden_layers=1, num_local_experts=4)
+        settings = transformers.TrainingArguments(
+            folder,
+            max_steps=2,
+            save_steps=1,
+            learning_rate=0.01,
+            disable_tqdm=True,
+            use_cpu=group.device.type == "cpu",
+            **options,
+        )
+        data = {"train_dataset": dataset, "eval_dataset": dataset}
+        runner = transformers.Trainer(model, settings, **data, compute_metrics=lambda _: {"m": 1})
+        runner.train(checkpoint)
+        wait_for_all(group)
+        return dg.nn.full_state_dict(model)
+
+    close(train(), train(str(folder / "checkpoint-1")), rtol=0, atol=1e-6)
+    choice = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "m"}
+    best = train(load_best_model_at_end=True, **choice)
+    equal(best, LOAD(folder / "checkpoint-1").state_dict())
 
 
 def accelerator(group, numbers):
@@ -267,10 +331,13 @@ def fine_tuning(group, numbers):
 
 CASES = [
     lora,
+    lora_beside_fp8,
     taking_over,
     wrongly_sharded,
     trainer,
+    trainer_evaluates,
     trainer_resumes,
+    trainer_loads_experts,
     accelerator,
     end_tokens_in_the_example,
     fine_tuning,
