@@ -60,7 +60,7 @@ class Lazy(torch.Tensor):
         else:
             nan = torch.full((), math.nan, dtype=like.dtype, device=like.device)
             if has_grad:
-                nan.requires_grad_().register_hook(_refuse_gradient)
+                nan.requires_grad_().register_hook(_refuse_gradient)  # type: ignore[no-untyped-call]
         lazy: Self = nan.expand(tuple(shape)).as_subclass(cls)
         vars(lazy).update(attributes, _compute=compute, _value=None, _has_grad=has_grad)
         return lazy

@@ -27,7 +27,7 @@ T = TypeVar("T")
 def _eagerly(function: Callable[P, T]) -> Callable[P, T]:
     """A compiled graph draws all its seeds at its start, so what reseeds runs between graphs."""
     # Unlike `torch.compiler.disable`, this does not import the compiler before it is called.
-    hidden = torch._disable_dynamo(function)
+    hidden = torch._disable_dynamo(function)  # type: ignore[attr-defined]
 
     def run(*arguments: P.args, **keywords: P.kwargs) -> T:
         if torch.compiler.is_compiling():

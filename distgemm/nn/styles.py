@@ -126,7 +126,7 @@ def take_over(module: nn.Module, group: Group, name: str = "") -> bool:
 def shard_shapes(model: nn.Module, mesh: DeviceMesh) -> dict[Any, torch.Size]:
     """By module and name, for the sharded parameters whose shards the surrounding code notices."""
     is_under_fsdp = any(isinstance(module, FSDPModule) for module in model.modules())
-    shapes = {}
+    shapes: dict[Any, torch.Size] = {}
     for block in model.modules():
         sides = {child: _features_of(child) for child in block.children()}
         if "dtensor" in sides.values():  # its code sees whole shapes, and DTensor keeps it right

@@ -306,7 +306,7 @@ def pretrained_folders(group, numbers):
 
 
 def unsaved_buffers(group, numbers):
-    """Only the inner models know how to compute theirs. In Falcon, a parent fills its children's."""
+    """Only the inner models can compute theirs. In Falcon, a parent fills its children's."""
     sizes = {"hidden_size": 12, "intermediate_size": 12, "num_hidden_layers": 1}
     vision = transformers.CLIPVisionConfig(**sizes, image_size=8, patch_size=4)
     llava = transformers.LlavaConfig(vision_config=vision, text_config=small("gemma").config)
