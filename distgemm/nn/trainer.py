@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 from .parameters import gather_state, own_part, wrap
 from .training import first_layout
@@ -58,9 +59,8 @@ def _let_trainer_resume() -> None:
         args = args or transformers.TrainingArguments("tmp_trainer")  # Trainer's own default
         with _replaced(args, "save_only_model", True):
             create(self, model, args, *rest, **more)
-        if self.get_tp_size() == self.accelerator.num_processes:
-            once = functools.partial(_counted_once, self.accelerator)
-            self.gather_function = self.accelerator.gather_for_metrics = once
+        once = functools.partial(_counted_once, self.accelerator, self.get_tp_size())
+        self.gather_function = self.accelerator.gather_for_metrics = once
 
     def save_whole(self: Any, folder: str) -> None:
         if not _is_ours(self.model) or self.is_fsdp_enabled:
@@ -141,9 +141,19 @@ def _let_trainer_load_renamed_weights() -> None:
     trainer._load_from_checkpoint, trainer._load_best_model = resume_all, load_all_of_the_best
 
 
-def _counted_once(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
-    """Every rank has evaluated the same batch, which accelerate would count once for each."""
-    with _replaced(accelerator, "gather", lambda batch: batch):
+def _counted_once(
+    accelerator: Any, ranks: int, input_data: Any, use_gather_object: bool = False
+) -> Any:
+    """A group's `ranks` have evaluated the same batch, which accelerate would count for each."""
+    gather, groups = accelerator.gather, accelerator.num_processes // ranks
+
+    def of_first_ranks(every: torch.Tensor) -> torch.Tensor:
+        return every.unflatten(0, (groups, ranks, -1))[:, 0].flatten(0, 1).clone()
+
+    def gather_once(batch: Any) -> Any:
+        return tree_map_only(torch.Tensor, of_first_ranks, gather(batch))
+
+    with _replaced(accelerator, "gather", gather_once):
         return type(accelerator).gather_for_metrics(accelerator, input_data)
 
 
