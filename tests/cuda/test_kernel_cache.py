@@ -4,17 +4,24 @@ import errno
 import hashlib
 import itertools
 import os
+from unittest import mock
 
 import pytest
 import torch
 
+import distgemm as dg
 from distgemm.cuda import gating, jit, round_kernels
+from distgemm.gemms.families import CpuLibrary
 from distgemm.gemms.hopper import choice, tilings
+from distgemm.gemms.hopper.config import Variant
 from distgemm.gemms.hopper.launch import addressable, variant_of
 from distgemm.gemms.hopper.local import shape_of
+from distgemm.ops.reduce import AllReduce
+from distgemm.runtime.runtime import check, forget_calls
 from distgemm.spec.epilogue import IDENTITY, Epilogue
 from distgemm.spec.frame import EagerFrame
 from distgemm.spec.matrices import Matrices
+from distgemm.spec.spec import Spec
 from tests.commands import assert_refused, output_of
 from tests.ranks import start_python
 
@@ -37,6 +44,7 @@ def compiled(monkeypatch):
         return b"a kernel", ""
 
     monkeypatch.setattr(jit, "compile_recipe", compile_recipe)
+    monkeypatch.setattr(os, "fsync", lambda _: None)  # which is slow for hundreds of entries
     return recipes
 
 
@@ -159,6 +167,47 @@ def test_flags_cover_their_calls(compiled, flags, layout, roles, output, epilogu
     assert (RECIPE in compiled) == (flags == "--training")
 
 
+def test_training_covers_the_gate_that_is_named(compiled):
+    output_of("compile --training --activation geglu")
+    kept = Variant(role="gather", activation="geglu", keeps_preactivations=True)
+    assert not missing(tilings.configs_for(kept))
+    assert gating.recipe("geglu", "bfloat16") in compiled
+
+
+@pytest.mark.parametrize(
+    ("flags", "dtype", "layout", "keywords"),
+    [
+        ("--activation gelu --amax", torch.bfloat16, "nt", {"activation": "gelu"}),
+        ("--dtype fp16 --layout nn", torch.float16, "nn", {}),
+        ("--out-dtype fp32", torch.bfloat16, "nt", {"out_dtype": torch.float32}),
+    ],
+)
+def test_invariant_covers_any_depth_and_rank_count(compiled, flags, dtype, layout, keywords):
+    output_of(f"compile --invariant {flags}")
+    variants = set()
+
+    def record(family, gpu, sms, frame, matrices):
+        a, bs, outputs, epilogue, *_ = addressable(frame, matrices)
+        variants.add(variant_of("local", a, bs, outputs[0].dtype, epilogue, 1))
+
+    for depth in (512, 520):  # the second's leaves are padded
+        a, b = torch.ones(3, depth, dtype=dtype), torch.ones(depth, 64, dtype=dtype)
+        b = b.T.contiguous().T if layout == "nt" else b
+        with mock.patch.object(CpuLibrary, "_bind", record):
+            forget_calls()
+            dg.gemm(a, b, invariant=True, **keywords)
+            forget_calls()
+    assert len(variants) == (1 if layout == "nt" else 2)
+    spec = Spec("gemm_all_reduce", invariant=True, out_dtype=keywords.get("out_dtype"))
+    for ranks in (2, 4, 8):
+        call = check(AllReduce, spec, [a, b], (None, 0, ranks, 132, False, None))
+        partial = call.resolve((call.message,) * ranks).task.variant
+        for role, b_k_major in itertools.product(("local", "scatter"), (True, layout == "nt")):
+            variants.add(partial._replace(role=role, b_k_major=b_k_major))
+        assert round_kernels.recipe(partial.output) in compiled
+    assert not missing(config for variant in variants for config in tilings.configs_for(variant))
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -168,6 +217,11 @@ def test_flags_cover_their_calls(compiled, flags, layout, roles, output, epilogu
         ("--out-dtype int8", "--out-dtype"),
         ("--reduce-dtype fp16", "--reduce-dtype"),
         ("--accumulate --out-dtype bf16", "--accumulate"),
+        ("--accumulate --activation tanh", "--activation"),
+        ("--invariant --dtype e4m3", "--invariant"),
+        ("--invariant --sparse", "--invariant"),
+        ("--invariant --reduce-dtype fp32", "--invariant"),
+        ("--invariant --groups 2 --layout tn", "groups of K"),
     ],
 )
 def test_bad_flags(compiled, flags, cause):

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ...cuda import gating, jit, quantize, round_kernels
 from ...cuda.jit import Recipe
 from ...errors import DistGemmError
+from ...spec.leaves import LEAVES
 from .config import KernelConfig, Variant, default_sent_type
 from .tilings import LARGEST_SENT_TILING, configs_for
 
@@ -15,30 +16,50 @@ from .tilings import LARGEST_SENT_TILING, configs_for
 _LINK_PROBE = KernelConfig(LARGEST_SENT_TILING, Variant(role="scatter"))
 
 
-def variants_for_calls(local: Variant, sent_type: str) -> set[Variant]:
+def variants_for_calls(local: Variant, sent_type: str, *, invariant: bool) -> set[Variant]:
     """What the four operations launch for calls like that local one, with any number of rows."""
-    if local.grouping:  # no distributed operation has groups
-        return {local}
     # A reduction's epilogue follows the sum, so its products have none.
     partial = Variant(local.dtype, sent_type, "local", local.a_k_major, local.b_k_major)
-    partial = partial._replace(form=local.form, b_dtype=local.b_dtype)
-    as_given = {local, partial, partial._replace(role="scatter")}
+    partials = {partial._replace(form=local.form, b_dtype=local.b_dtype)}
+    if invariant:
+        local, partials = _with_leaves(local, partial)
+    as_given = {local}
+    if not local.grouping:  # no distributed operation has groups
+        as_given |= partials | {each._replace(role="scatter") for each in partials}
+        as_given.add(local._replace(role="gather", a_k_major=True))
     # A single row is contiguous along K in either layout, and so is a gathered `a`.
-    along_k = {variant._replace(a_k_major=True) for variant in as_given}
-    return as_given | along_k | {local._replace(role="gather", a_k_major=True)}
+    along_k = {each._replace(a_k_major=True) for each in as_given if not each.grouping}
+    if invariant:  # leaves that are not whole blocks of K are padded, in copies along K
+        padded = (each for each in as_given if each.role != "gather")
+        along_k |= {each._replace(a_k_major=True, b_k_major=True) for each in padded}
+    return as_given | along_k
 
 
-def recipes_for_training(dtype: str, *, bias: bool) -> list[Recipe]:
-    """What `distgemm.nn`'s layers launch, forward and backward."""
+def _with_leaves(local: Variant, partial: Variant) -> tuple[Variant, set[Variant]]:
+    """Their invariant forms, with a partial product for each of 2, 4 and 8 ranks."""
+    if local.activation and not local.gated:  # it follows the kernel, and the amax follows it
+        local = local._replace(activation=None, reports_amax=False)
+    rounds = partial.output == "bfloat16"
+    subtrees = (partial._replace(output="float32", leaves=LEAVES // ranks) for ranks in (2, 4))
+    partials = {*subtrees, partial._replace(leaves=1)}
+    return (
+        local._replace(leaves=LEAVES, rounds_leaves=rounds),
+        {each._replace(rounds_leaves=rounds) for each in partials},
+    )
+
+
+def recipes_for_training(dtype: str, gate: str, *, bias: bool, invariant: bool) -> list[Recipe]:
+    """What `distgemm.nn`'s layers launch, forward and backward. `gate` is a gated activation."""
     plain = Variant(dtype, dtype)
-    gated = plain._replace(activation="swiglu")
+    gated = plain._replace(activation=gate)
     forward = [plain, gated, gated._replace(keeps_preactivations=True)]
     forward += [call._replace(has_bias=True) for call in forward if bias]
     of_inputs = plain._replace(b_k_major=False)
-    of_weights = of_inputs._replace(a_k_major=False)  # only local: a gathered `a` lies along K
+    # These are never invariant. Where they gather `a`, it lies along K.
+    of_weights = {of_inputs._replace(a_k_major=False), of_inputs, of_inputs._replace(role="gather")}
     sent = default_sent_type(dtype, dtype)
-    of_calls = (variants_for_calls(call, sent) for call in (*forward, of_inputs))
-    return [*recipes_for({of_weights}.union(*of_calls)), gating.recipe("swiglu", dtype)]
+    calls = (variants_for_calls(call, sent, invariant=invariant) for call in (*forward, of_inputs))
+    return [*recipes_for(of_weights.union(*calls)), gating.recipe(gate, dtype)]
 
 
 def recipes_for(variants: Iterable[Variant]) -> list[Recipe]:

@@ -14,11 +14,13 @@ from . import cases as flags
 from .cases import parse_wider_dtype
 
 
-def _in_layout(call: Variant, case: Case, layout: str) -> Variant:
+def _in_layout(call: Variant, case: Case, layout: str, invariant: bool) -> Variant:
     grouping: Grouping | None = "rows" if case.groups else None
     if grouping and layout == "tn" and case.form == "dense":  # the weights' gradient
         if call.gated:
             raise ValueError("--groups with --layout tn does not go with a gated activation")
+        if invariant:
+            raise ValueError("--groups with --layout tn has groups of K, which are never invariant")
         grouping = "depth"
     else:
         dataclasses.replace(case, layout=layout)  # which refuses one that the form lacks
@@ -48,8 +50,12 @@ def compile_kernels(
     training: Annotated[
         bool, typer.Option("--training", help="Also what dg.nn's layers use, and their backward.")
     ] = False,
+    invariant: Annotated[
+        bool, typer.Option("--invariant", help="For invariant=True instead, on 1, 2, 4 or 8 ranks.")
+    ] = False,
 ) -> None:
     """Fill the kernel cache for calls of one kind and any shape. Needs no GPU."""
+    check_choice("--activation", activation, tuple(ACTIVATIONS))
     dtype = parse_dtype(dtype, fp8=True)
     if dtype == "float32":
         raise ValueError("--dtype fp32 runs on cuBLAS, so it has no GEMM kernels to compile")
@@ -66,7 +72,8 @@ def compile_kernels(
         raise ValueError("--training does not go with FP8, --sparse or --groups")
     if groups and (bias or accumulate or reduce_dtype):
         raise ValueError("--groups does not go with --bias, --accumulate or --reduce-dtype")
-    check_choice("--activation", activation, tuple(ACTIVATIONS))
+    if invariant and (case.form != "dense" or reduce_dtype):
+        raise ValueError("--invariant does not go with FP8, --sparse or --reduce-dtype")
     call = Variant(
         dtype,
         output,
@@ -77,14 +84,16 @@ def compile_kernels(
         b_dtype=None if case.weight_dtype == dtype else case.weight_dtype,
         reports_amax=amax,
     )
-    calls = [_in_layout(call, case, layout) for layout in layouts or ["nt"]]
+    calls = [_in_layout(call, case, layout, invariant) for layout in layouts or ["nt"]]
 
     from ...gemms.hopper import precompile
 
-    variants = {each for call in calls for each in precompile.variants_for_calls(call, sent_type)}
-    recipes = precompile.recipes_for(variants)
+    variants = (precompile.variants_for_calls(c, sent_type, invariant=invariant) for c in calls)
+    recipes = precompile.recipes_for({each for launched in variants for each in launched})
     if training:
-        recipes = list(dict.fromkeys(recipes + precompile.recipes_for_training(dtype, bias=bias)))
+        gate = activation if activation and call.gated else "swiglu"
+        recipes += precompile.recipes_for_training(dtype, gate, bias=bias, invariant=invariant)
+        recipes = list(dict.fromkeys(recipes))
     added = sum(progress(precompile.fill_cache(recipes), "Compiling", len(recipes)))
     typer.echo(
         f"{len(recipes)} kernels are in {cache_directory() / 'kernels'}: "
