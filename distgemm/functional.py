@@ -59,7 +59,9 @@ def _call(
             a = autocast(a, first.dtype if isinstance(first, SparseWeight) else None)
             b = autocast(b)
         fp8 = None
-        if keywords and (keywords.get("out_scaling") or is_fp8(keywords.get("out_dtype"))):
+        if keywords and (
+            keywords.get("out_scaling") is not None or is_fp8(keywords.get("out_dtype"))
+        ):
             fp8, keywords = keywords.get("out_dtype"), fp8_results.wide_keywords(keywords)
         spec, tensors = describe(operation, a, b, keywords, options, others)
         if fp8 is not None:
@@ -262,7 +264,8 @@ def all_reduce(
     check_group(group)
     is_plain = c is rms_norm is out is None and out_dtype is None and out_scaling is None
     if is_plain and isinstance(x, torch.Tensor) and (invariant is None or type(invariant) is bool):
-        return replicas.all_reduce(x, group, invariant)
+        # A conjugate is only marked as one, and its memory holds the other sign.
+        return replicas.all_reduce(x.resolve_conj() if x.is_complex() else x, group, invariant)
     options, others = ({}, []) if rms_norm is None else ({"eps": eps}, [("rms_norm", rms_norm)])
     keywords: dict[str, Any] = {"c": c, "out": out, "invariant": invariant}
     if out_dtype is not None or out_scaling is not None:

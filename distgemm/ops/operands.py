@@ -57,7 +57,10 @@ class Operands(Call):
             self._roles[name.partition("[")[0]].append((name, self._argument(name, layout)))
         self.a = self._roles[self._names[0]][0][1]
         if self.a.dim() == 0 or self.device.type not in ("cpu", "cuda"):
-            raise ValueError("a must have at least one dimension, and be on the CPU or a CUDA GPU")
+            raise ValueError(
+                f"{self._names[0]} must have at least one dimension, "
+                "and be on the CPU or a CUDA GPU"
+            )
         self.encoding = PLAIN
         self.bs = self._check_bs()
         if self.bs and (is_fp8(self.a.dtype) or self._roles["a_scale"] or self._roles["b_scale"]):
@@ -244,6 +247,7 @@ class Operands(Call):
             "b_dtype": str(b.dtype).removeprefix("torch."),
             "sparse": bool(self.encoding.compressed),
             "out_dtype": str(self.out_dtype).removeprefix("torch."),
+            "final_activation": spec.final_activation,
             "activation": spec.activation,
             "alpha": spec.alpha,
             "schedule": spec.schedule,

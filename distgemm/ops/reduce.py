@@ -163,7 +163,7 @@ class AllReduce(_Reduction):
             self.out_dtype = result_dtype(self.a.dtype)
         if weight is not None:
             self.given.append(("rms_norm", 0, tuple(weight.shape)))
-            if spec.activation is not None:
+            if spec.final_activation is not None:
                 raise ValueError("rms_norm cannot be combined with an activation")
             if spec.eps is None or not 0 <= spec.eps < math.inf:
                 raise ValueError(f"eps must be finite and not negative, but is {spec.eps}")

@@ -32,6 +32,7 @@ class Shared(NamedTuple):
     b_dtype: Any = None
     sparse: Any = None
     out_dtype: Any = None
+    final_activation: Any = None
     activation: Any = None
     alpha: Any = None
     schedule: Any = None
@@ -58,6 +59,8 @@ class Shared(NamedTuple):
 _WORDING = {
     "b_dtype": "b's dtype",
     "sparse": "b being sparse",
+    "final_activation": "activation",
+    "activation": "the fused activation",
     "blocked": "scaling in blocks",
     "depth": "K",
     "shard_shape": "a's shape",

@@ -69,6 +69,7 @@ class Spec(NamedTuple):
     return_amax: bool = False
     differentiated: bool = False  # a backward pass will need the sizes that the ranks find
     sums_gradient: bool = False  # every rank uses the gathered tensor in a way of its own
+    final_activation: str | None = None  # stays when `activation` is left for after the call
 
 
 class Layout(NamedTuple):
@@ -127,7 +128,9 @@ def describe(
             continue
         elif name == "invariant":
             options[name] = check_flag(name, value)
-        elif name in ("activation", "out_dtype"):
+        elif name == "activation":
+            options[name] = options["final_activation"] = value
+        elif name == "out_dtype":
             options[name] = value
         elif name == "bias":
             named += [entry for entry in _entries(name, value, count) if entry[1] is not None]

@@ -239,6 +239,16 @@ def terms_on_one_rank_only(group, numbers):
             dg.gemm_all_reduce(a, b, group, **keywords)
     with pytest.raises(dg.MismatchError, match=r"having a bias .* pass it on every rank"):
         dg.gemm_reduce_scatter(a, b, group, bias=bias if first else None)
+    # With gradients or invariant=True, an activation is applied after the call.
+    calls = [(a, {}), (a.clone().requires_grad_(), {})]
+    calls += [(a, {"invariant": True})] * (8 % group.size == 0)
+    for x, keywords in calls:
+        with pytest.raises(dg.MismatchError, match="activation is relu on rank 0, but None"):
+            dg.gemm_all_reduce(x, b, group, activation="relu" if first else None, **keywords)
+        with pytest.raises(ValueError, match="rms_norm cannot be combined with an activation"):
+            dg.gemm_all_reduce(x, b, group, activation="relu", rms_norm=bias, **keywords)
+    with pytest.raises(TypeError, match="out_scaling needs an out_dtype"):
+        dg.gemm_all_reduce(a, b, group, out_scaling=c if first else None)
     check_all_reduce(group, numbers, (8, 8), 8)
 
 
@@ -259,6 +269,8 @@ def plain_collectives(group, numbers):
         for dim in range(len(shape)):
             own = functional.reduce_scatter(every[group.rank], group, dim)
             assert_exact(own, group.shard(every.sum(0), dim), f"{dtype} {shape} {dim}")
+    conjugate = torch.tensor([1 + 2j], device=group.device).conj()
+    assert dg.all_reduce(conjugate, group).item() == (1 - 2j) * group.size
 
 
 def a_warm_call_crosses_few_files(group, numbers):
