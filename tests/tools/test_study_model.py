@@ -151,7 +151,7 @@ def test_no_answer_comes_with_its_reasons():
         ("12", "20", "cuts an attention head"),
         ("7", "10", "cuts an attention head"),
     ]
-    assert answer_for(rig="mps").headline.startswith("No rank count here suits")
+    assert answer_for(rig="mps").headline.startswith("No rank count is recommended")
 
 
 def test_the_answer_leads_the_output_and_the_report(tmp_path, monkeypatch):
@@ -160,4 +160,5 @@ def test_the_answer_leads_the_output_and_the_report(tmp_path, monkeypatch):
     headline = output_of(line).splitlines()[0]
     assert headline.startswith("Use 4 ranks for prefill")
     assert f"<h2>{headline}</h2>" in (tmp_path / "report.html").read_text()
-    assert output_of(f"{line} --gpu-memory 40").startswith("No rank count")
+    assert output_of(f"{line} --gpu-memory 40").startswith("No rank count here suits")
+    assert output_of(f"{line} --op all_gather_gemm").startswith("No rank count is recommended")

@@ -47,9 +47,10 @@ def _answer(study: Study, model: Model, samples: list[Sample], kind: str) -> Ans
     sizes, memory = [point.m for point in study.points], study.gpu_memory_gb
     phases = {"prefill": max(sizes), "decode": min(sizes)}
     element_size = 4 if study.points[0].dtype == "float32" else 2
-    rows, seconds = {}, {}
+    rows, seconds, totals = {}, {}, []
     for ranks in sorted({sample.point.ranks for sample in samples}):
         times = {name: _pass_seconds(model, samples, ranks, m) for name, m in phases.items()}
+        totals.append(sum(times.values()))
         weights = (model.split_parameters / ranks + model.whole_parameters) * element_size / 1e9
         obstacle = ""
         if model.head_groups % ranks:
@@ -76,7 +77,14 @@ def _answer(study: Study, model: Model, samples: list[Sample], kind: str) -> Ans
         _, best = min((seconds[ranks][name], ranks) for ranks in efficient)
         choices.append(f"{best} rank{'s' * (best > 1)} for {name} (M = {tokens})")
     sources = " and ".join(dict.fromkeys(sample.outcome.source for sample in samples)) or kind
-    advice = f"Use {' and '.join(choices)}" if choices else "No rank count here suits the model"
+    headline = f"No rank count here suits the model, by {sources} times."
+    if choices:
+        headline = f"Use {' and '.join(choices)}, by {sources} times."
+    elif not any(math.isfinite(time) for time in totals):
+        headline = (
+            f"No rank count is recommended, which needs {sources} times of all the model's GEMMs "
+            "under strong scaling, and not on the mps rig."
+        )
     fit = "Memory is not checked; give --gpu-memory"
     if memory:
         fit = f"A rank's weights may take {_WEIGHTS_SHARE:.0%} of {memory:g} GB"
@@ -87,4 +95,4 @@ def _answer(study: Study, model: Model, samples: list[Sample], kind: str) -> Ans
         "efficient as the fewest ranks that are not ruled out."
     )
     listed = list(rows.values())
-    return Answer(f"{advice}, by {sources} times.", basis, listed, tuple(*listed[:1])[:-1])
+    return Answer(headline, basis, listed, tuple(*listed[:1])[:-1])
