@@ -1,6 +1,8 @@
 """Sets out the planner's choice for a call: its rivals, the ranks' shares, and the traffic."""
 
+import bisect
 import collections
+import itertools
 from collections.abc import Iterator, Sequence
 
 from ..gemms.hopper.config import Variant
@@ -68,6 +70,7 @@ class Explanation:
             task_of(each, sent_type).on_hosts(setting.hosts) for each in (case, played)
         )
         self._task, self.plan = task, planner.plan(planned, setting, case.schedule)
+        self._ends = [*itertools.accumulate(task.problem.sizes)]  # of the ranks' blocks
         self._programs: Sequence[Program] = ()
         if self.plan.schedule != nccl.NAME:
             self._programs = build_programs(task.problem, self.plan.schedule, self.plan.chunking)
@@ -196,7 +199,7 @@ class Explanation:
             return f"its shard of {'B' if self._case.columns else 'A'}"
         if self.plan.schedule == "one-shot":
             return "its partial sum of all of D"
-        owner = next(r for r in range(problem.ranks) if (problem.block(r) & chunk.box).area)
+        owner = bisect.bisect(self._ends, chunk.box.left if problem.axis else chunk.box.top)
         distance = (owner - chunk.sender) % problem.ranks
         block = f"block r+{distance}" if distance else "block r"
         if problem.hosts:
