@@ -134,6 +134,8 @@ def test_it_does_not_import_torch():
         "--reduce-dtype fp16 --op gemm_all_reduce",
         "--backend tpu",
         "--backend hopper --dtype fp32",
+        "--backend ampere --dtype e4m3",
+        "--backend ampere --sparse",
         "--transport tcp",
         "--transport nccl --backend cpu",
         "--link-bandwidth 0",

@@ -157,7 +157,7 @@ def test_bad_flags_are_refused(tmp_path, flags, cause):
         ("--ranks 1,2,4", "4 ranks need 4 GPUs, and this host has 1"),
         ("--rig paced --op gemm_reduce_scatter", "cannot show --op gemm_reduce_scatter"),
         ("--rig scaled --ranks 3", "--ranks must divide M"),
-        ("--backend hopper --dtype fp32 --ranks 1", "does not take --dtype fp32"),
+        ("--backend hopper --dtype fp32 --ranks 1", "does not take dtype float32"),
     ],
 )
 def test_flags_that_one_gpu_cannot_serve(tmp_path, monkeypatch, flags, cause):

@@ -125,6 +125,7 @@ def bench(
     if activations:
         cases = [replace(case, activation=name) for name in activations for case in cases]
     flags.check_rig(rig, cases, gpus)
+    flags.check_backend_takes(backend, cases)
     if trace is not None and (len(cases) > 1 or cases[0].op not in COLLECTIVES):
         raise ValueError(f"--trace needs one shape and one --op of {', '.join(COLLECTIVES)}")
     if launched is None and count > 1 and not simulated:

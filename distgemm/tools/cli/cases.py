@@ -13,6 +13,8 @@ from typing import Annotated, Any
 import typer
 
 from ...cuda.arguments import MAX_RANKS
+from ...gemms.families import FAMILIES
+from ...gemms.hopper.config import Variant
 from ...launch import launched_size
 from ...schedules import names_of
 from ...spec.activations import ACTIVATIONS
@@ -125,6 +127,15 @@ def ops_with(schedule: str, ops: Sequence[str]) -> list[str]:
 def check_rig_and_backend(rig: str | None, backend: str | None) -> None:
     check_choice("--rig", rig, (None, *RIGS))
     check_choice("--backend", backend, (None, "hopper", "ampere", "portable", "cpu"))
+
+
+def check_backend_takes(backend: str | None, cases: Sequence[Case]) -> None:
+    for case in cases:
+        variant = Variant(case.dtype, form=case.form, leaves=int(case.invariant))
+        if case.groups:
+            variant = variant._replace(grouping="rows")
+        if backend and (lacked := FAMILIES[backend].lacks(variant)):
+            raise ValueError(f"--backend {backend} does not take {lacked}")
 
 
 def check_positive(**values: float | None) -> None:

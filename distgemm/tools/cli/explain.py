@@ -47,16 +47,15 @@ def _link(name: str, default: Link, bandwidth: float | None, latency: float | No
     )
 
 
-def _setting(backend: str | None, dtype: str, transport: str, link: Link, sms: int) -> Setting:
+def _setting(backend: str | None, case: Case, transport: str, link: Link, sms: int) -> Setting:
     flags.check_rig_and_backend(None, backend)
     check_choice("--transport", transport, tuple(_TRANSPORTS))
-    if backend in ("hopper", "ampere") and dtype == "float32":
-        raise ValueError(f"--backend {backend} does not take --dtype fp32")
+    flags.check_backend_takes(backend, [case])
     if backend == "cpu":
         if transport == "nccl":
             raise ValueError("--transport nccl needs GPUs, not --backend cpu")
         return Setting(backend, "shared memory", link, 0)
-    best = "portable" if dtype == "float32" else "hopper"
+    best = "portable" if case.dtype == "float32" else "hopper"
     return Setting(backend or best, _TRANSPORTS[transport], link, sms)
 
 
@@ -210,7 +209,7 @@ def explain(
     if reduce_dtype is None:
         sent_type = default_sent_type(sent_type, sent_type)
     link = _link("link", CPU_LINK if backend == "cpu" else NVLINK, link_bandwidth, link_latency)
-    setting = _setting(backend, cases[0].dtype, transport, link, sms)
+    setting = _setting(backend, cases[0], transport, link, sms)
     network = _link("network", H200.network, network_bandwidth, network_latency)
     setting = _on_hosts(setting, ranks, hosts, network)
     if setting.has_nccl:

@@ -114,8 +114,7 @@ def _check_hardware(study: Study, gpus: int, *, elsewhere: bool) -> None:
     flags.check_rig(method.rig, [case for case in cases if case.ranks > 1], gpus or elsewhere)
     if method.rig in ONE_RANK_RIGS and elsewhere:
         raise ValueError(f"--rig {method.rig} is one process, so leave --start-with out")
-    if method.backend in ("hopper", "ampere") and any(case.dtype == "float32" for case in cases):
-        raise ValueError(f"--backend {method.backend} does not take --dtype fp32")
+    flags.check_backend_takes(method.backend, cases)
     if method.backend not in (None, "cpu") and not (gpus or elsewhere):
         raise ValueError(f"--backend {method.backend} needs a CUDA GPU")
     if 0 < gpus < most and not (method.rig or elsewhere):
