@@ -53,6 +53,7 @@ def test_a_row_may_name_its_operation_and_names_stay_on_one_line(tmp_path):
         ("m;n;k\n4.000;2;3", "could be 4 or 4000"),
         ("m,n,k\n8.19E+03,2,3", "may have been rounded"),
         ("m,n,k\n8,192,2,3", "row 2 has more cells"),
+        ('m,n,k,name\n1,2,3,"up\n4,5,6,down', "row 2 opens a quote that is never closed"),
         ("m,n,k,op\n1,2,3,conv", "row 2, column op"),
         ("m,n,k,M\n1,2,3,4", "more than one column m"),
         ("m,n\n1,2", "row 1 lacks k"),

@@ -32,6 +32,8 @@ def read_layers(path: Path) -> list[Layer]:
             check_count(sum(map(any, rows)) - 1, "rows in it")
             for number, row in enumerate(rows, 1):
                 if not (missing := set(_SIZES).difference(map(_heading, row))):
+                    if rows[-1]:
+                        raise ValueError(f"row {len(rows)} opens a quote that is never closed")
                     return _Table(row, number, delimiter).layers(rows[number:])
                 if len(missing) == 1:
                     nearly = nearly or f"; row {number} lacks {missing.pop()}"
@@ -49,7 +51,9 @@ def _delimiters(text: str) -> Iterator[str]:
 
 
 def _rows(text: str, delimiter: str) -> list[list[str]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    """They end with a blank one, unless a quote that is never closed has swallowed it."""
+    lines = io.StringIO(f"{text}\n\n", newline="")
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         return list(reader)
     except csv.Error as error:
