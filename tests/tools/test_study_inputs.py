@@ -53,6 +53,7 @@ def test_a_row_may_name_its_operation_and_names_stay_on_one_line(tmp_path):
         ("m;n;k\n4.000;2;3", "could be 4 or 4000"),
         ("m,n,k\n8.19E+03,2,3", "may have been rounded"),
         ("m,n,k\n8,192,2,3", "row 2 has more cells"),
+        ('m,n,k,name\n1,2,3,"up\n4,5,6,down', "row 2 opens a quote that is never closed"),
         ("m,n,k,op\n1,2,3,conv", "row 2, column op"),
         ("m,n,k,M\n1,2,3,4", "more than one column m"),
         ("m,n\n1,2", "row 1 lacks k"),
@@ -157,7 +158,7 @@ def test_bad_flags_are_refused(tmp_path, flags, cause):
         ("--ranks 1,2,4", "4 ranks need 4 GPUs, and this host has 1"),
         ("--rig paced --op gemm_reduce_scatter", "cannot show --op gemm_reduce_scatter"),
         ("--rig scaled --ranks 3", "--ranks must divide M"),
-        ("--backend hopper --dtype fp32 --ranks 1", "does not take --dtype fp32"),
+        ("--backend hopper --dtype fp32 --ranks 1", "does not take dtype float32"),
     ],
 )
 def test_flags_that_one_gpu_cannot_serve(tmp_path, monkeypatch, flags, cause):
