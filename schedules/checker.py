@@ -379,8 +379,8 @@ def _add_layers(task: Task, contents: dict[Chunk, Patches]) -> Patches:
             for patch, term in layer
             if (common := region & patch).area
         ]
-    # A sum of one layer passes it on as it is.
-    return [(region, terms[0] if len(terms) == 1 else terms) for region, terms in sums]
+    relays = bool(writes) and len(layers) == 1  # what was rounded once is not changed again
+    return [(region, terms[0] if relays else terms) for region, terms in sums]
 
 
 def _partials(term: Term) -> list[int]:

@@ -12,6 +12,7 @@ from distgemm.cuda.jit import compile_recipe
 from distgemm.gemms.ampere import config as ampere
 from distgemm.gemms.hopper.config import Variant
 from distgemm.gemms.hopper.tilings import CLOSE_FITS, TILINGS, configs_for
+from distgemm.schedules.inbox import MODES
 from distgemm.spec.activations import GATED
 
 # Each role, each form, and the epilogues and layouts that need most registers, with every tiling.
@@ -142,14 +143,17 @@ def test_the_casting_kernels_compile():
     assert not complaints(cast.recipe("float8_e5m2", "float8_e5m2", "tensor", (8, 9)))
 
 
-@pytest.mark.parametrize("gathers", [False, True])
-def test_the_low_latency_kernel_compiles(gathers):
-    for exchange in round_kernels.exchanges("bfloat16", gathers=gathers):
-        assert not complaints(exchange.recipe()), exchange
+@pytest.mark.parametrize("mode", MODES)
+def test_the_low_latency_kernel_compiles(mode):
+    builds = round_kernels.exchanges("bfloat16", gathers=mode == "gather")
+    recipes = [build.recipe() for build in builds if build.mode == mode]
     for sent_type, capability in zip(TYPES, [(7, 5), (8, 0), (10, 0)], strict=True):
-        mode = "gather" if gathers else "two-shot"
-        exchange = round_kernels.Exchange.of(sent_type, mode, 8, norms=True, plain=False)
-        assert not complaints(exchange.recipe(capability)), exchange
+        if mode in ("gather", "two-shot"):
+            build = round_kernels.Exchange.of(sent_type, mode, 8, norms=True, plain=False)
+            recipes.append(build.recipe(capability))
+    assert recipes
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(complaints, recipes)) == [[]] * len(recipes)
 
 
 def test_the_norm_with_an_fp8_result_compiles():

@@ -72,12 +72,15 @@ def random_call(group, numbers, dice):
 
 def check_call(group, numbers, dice, own_dice):
     operation, arguments, expected = random_call(group, numbers, dice)
-    # Each rank has its own layouts and terms, and only `alpha` and the activation must agree.
+    # Each rank has its own layouts and terms, except for terms of a sum that the ranks share.
+    is_all_reduce = operation is dg.gemm_all_reduce
+    scatters_rows = "sizes" in arguments and (arguments["dim"] + 1) % expected.dim() != 0
+    shared = {"bias": is_all_reduce or scatters_rows, "c": is_all_reduce}
     own, dtype = Numbers(group.device, own_dice.getrandbits(32)), arguments["a"].dtype
     arguments["alpha"] = alpha = dice.choice([1, 1, -1, 2])
     expected = alpha * expected
     for name, shape in [("bias", expected.shape[-1:]), ("c", expected.shape)]:
-        if own_dice.random() < 0.3:
+        if (dice if shared[name] else own_dice).random() < 0.3:
             arguments[name] = own(*shape, dtype=dtype)
             expected = expected + arguments[name]
     if dice.random() < 0.3:

@@ -85,7 +85,8 @@ def test_every_element_is_added_in_one_order_whatever_the_chunking(collective, l
             else:
                 contents |= {chunk: [(chunk.box, task.rank)] for chunk in task.action.writes}
     by_host = [tuple(ranks) if len(ranks) > 1 else ranks[0] for ranks in problem.ranks_by_host]
-    assert orders == {tuple(by_host)}
+    total = tuple(by_host)
+    assert orders == {total if collective == "scatter" else (total,)}  # all read it once rounded
 
 
 def test_the_checker_refuses_a_relay_that_would_wait_for_a_flag():

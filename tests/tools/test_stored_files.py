@@ -99,16 +99,19 @@ def test_the_released_files_open_whole():
 
     study = stored("study/results.json")
     study["machine"]["memory_gb"] = None
+    study["points"] = [point | {"groups": 0, "top_k": 0} for point in study["points"]]
     assert results.to_document(folder.load(RELEASED / "study")) == study
     described = vars(machine.load(RELEASED / "machine.json"))
     assert described | {"version": 1} == stored("machine.json") | {"memory_gb": None}
     outcomes = comparison.read(RELEASED / "bench.json").outcomes
+    newer = {"top_k": 0, "backward": False, "invariant": False}
     assert [(vars(case), outcome.seconds) for (case, _), outcome in outcomes.items()] == [
-        (each["case"], each["seconds"]) for each in stored("bench.json")["results"]
+        (each["case"] | newer, each["seconds"]) for each in stored("bench.json")["results"]
     ]
     ((case, tiling),) = tuning.read(RELEASED / "tuning.json").items()
     (entry,) = stored("tuning.json")["entries"]
-    assert (case.gpu, case.shape.rows, tiling._asdict()) == (entry["gpu"], 512, entry["tiling"])
+    assert (case.gpu, case.shape.rows) == (entry["gpu"], 512)
+    assert tiling._asdict() == entry["tiling"] | {"swapped": False}
 
 
 def test_replacing_keeps_a_link_and_a_mode_and_leaves_nothing_else(tmp_path):
