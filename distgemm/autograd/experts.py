@@ -152,7 +152,8 @@ def run(
     """`tokens` are `x`, its indices and its weights. Only `whole` experts need no `sizes`."""
     if not torch.compiler.is_compiling():
         refuse_transforms("MixtureOfExperts", [*tokens, *own.tensors()])
-    is_plain = own.activation == experts.ACTIVATION and not (own.inward_biases or own.scales)
+    extras = len(own.inward_biases) + len(own.scales)  # torch 2.11 cannot trace `not` of a tuple
+    is_plain = own.activation == experts.ACTIVATION and extras == 0
     if is_plain and not whole and group.size > 1:
         assert sizes is not None
         (x, indices, weights), (gate, up) = tokens, own.inward

@@ -165,7 +165,9 @@ def local(tensor: Any) -> Any:
     if not isinstance(tensor, DTensor):
         return tensor
     if torch.compiler.is_compiling():
-        return tensor.to_local()
+        # This makes the gradient contiguous, which DTensor would do by gathering uneven shards.
+        own = tensor.to_local()
+        return own.flatten().view(own.shape)
     if torch.is_grad_enabled() and tensor.requires_grad:
         return _Local.apply(tensor)  # type: ignore[no-untyped-call]
     return tensor._local_tensor

@@ -1,6 +1,7 @@
 """Random numbers that agree on data that every rank holds, and differ on each rank's own."""
 
 import contextlib
+import ctypes
 import zlib
 from collections.abc import Callable, Iterator
 from types import MethodType
@@ -89,7 +90,7 @@ def install(model: Any, group: Group) -> None:
     """Makes a transformers model's dropout right, whatever the ranks' seeds."""
     if group.size == 1:
         return
-    torch.compiler.assume_constant_result(_draws)  # type: ignore[no-untyped-call]
+    torch.compiler.assume_constant_result(_draws_at)  # type: ignore[no-untyped-call]
     for module in dict.fromkeys([model, model.base_model]):  # PEFT skips the model's own hooks
         if "_randomness" not in vars(module):
             hooks = vars(module)["_randomness"] = _Sharing(group)
@@ -149,6 +150,12 @@ def _has_dropout(block: nn.Module) -> bool:
 
 
 def _draws(model: nn.Module) -> bool:
+    return _draws_at(id(model))
+
+
+def _draws_at(address: int) -> bool:
+    """torch 2.11 can neither trace this nor, taking its result as a constant, pass it a module."""
+    model: nn.Module = ctypes.cast(address, ctypes.py_object).value
     return any(module.training and _has_dropout(module) for module in model.modules())
 
 
