@@ -147,7 +147,7 @@ def _apply_functionally(
     spec = spec._replace(
         roles=",".join([name for name, _ in named]),
         out_dtype=outs[0].dtype if outs else spec.out_dtype,
-        return_amax=bool(amaxes),
+        return_amax=len(amaxes) > 0,  # torch 2.11 cannot trace bool(list)
     )
     results = [*_apply_functionally(spec, [t for _, t in named], group, differentiates, run)]
     for amax in amaxes:

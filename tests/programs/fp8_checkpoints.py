@@ -154,8 +154,10 @@ def hugging_face(group, numbers):
         with rounding_again():
             dg.nn.load_safetensors(model, path := written(stored, "fp8", group))
         loaded, expected = (dg.nn.full_state_dict(each) for each in (model, widened))
+        # Not every release of transformers has a plan for DeepSeek's attention.
+        unsharded = "_a_proj" if "self_attn" in "".join(plain.tp_plan) else "self_attn"
         for key, weight in expected.items():
-            is_quantized = "proj" in key and "_a_proj" not in key  # those are not sharded
+            is_quantized = "proj" in key and unsharded not in key
             assert loaded[key].dtype == (E4M3 if is_quantized else torch.float32), key
             scale = loaded.get(key + SCALE, torch.ones(()))
             equal(fp8_weight.widened(loaded[key], scale, weight), weight)

@@ -311,16 +311,16 @@ def unsaved_buffers(group, numbers):
     vision = transformers.CLIPVisionConfig(**sizes, image_size=8, patch_size=4)
     llava = transformers.LlavaConfig(vision_config=vision, text_config=small("gemma").config)
     mamba = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4}
-    for build in [
-        lambda: transformers.LlavaForConditionalGeneration(copy.deepcopy(llava)),
-        lambda: small("falcon_h1", **mamba),
+    for build, plan in [
+        (lambda: transformers.LlavaForConditionalGeneration(copy.deepcopy(llava)), None),
+        (lambda: small("falcon_h1", **mamba), {"model.embed_tokens": "embedding_rowwise"}),
     ]:
         torch.manual_seed(0)
         plain, folder = build(), shared_folder(f"buffers{group.rank}")
         folder.mkdir(exist_ok=True)
         save_file({k: v.clone() for k, v in plain.state_dict().items()}, folder / "all.safetensors")
         with torch.device("meta"):
-            model = dg.nn.parallelize(build(), group)
+            model = dg.nn.parallelize(build(), group, plan)
         dg.nn.load_safetensors(model, folder / "all.safetensors")
         close(dict(model.named_buffers()), dict(plain.named_buffers()), check_device=False)
         equal(dg.nn.full_state_dict(model), plain.state_dict())
