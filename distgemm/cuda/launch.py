@@ -121,7 +121,6 @@ class Launch:
         self._parameters = ctypes.c_void_p(self._start)
         self._address = ctypes.addressof(self._parameters)
         self._lock = threading.Lock()  # the driver reads the argument without the GIL
-        self._stream = 0
 
     def point(self, structure: ctypes.Structure, field: str, tensor: torch.Tensor) -> None:
         """Makes a pointer, somewhere within the argument, follow a tensor."""
@@ -160,7 +159,7 @@ class Launch:
     def configure(self, kernel: Kernel, blocks: int, **options: Any) -> Self:
         """The options are those of `Kernel.configure`."""
         self._function, self._device = kernel.function, kernel.device
-        self._config = kernel.configure(blocks, **options)
+        self._config, self._stream = kernel.configure(blocks, **options), 0
         return self
 
     def __call__(self, slots: Slots = ()) -> None:

@@ -216,13 +216,28 @@ def test_a_count_that_conflicts_with_the_launcher():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("rig", "schedule"), [("paced", "rotate"), ("scaled", "direct")])
+@pytest.mark.parametrize(
+    ("rig", "schedule"), [("paced", "rotate"), ("scaled", "direct"), ("loopback", "two-shot")]
+)
 def test_a_rig(rig, schedule):
     flags = f"--rig {rig} --schedule {schedule} --ranks 4 --shape 1024x1024x1024 {QUICK}".split()
     result = run_python(["-m", "distgemm", "bench", *flags], gpus=True, timeout=120)
     assert result.returncode == 0, result.stdout + result.stderr
     assert f"Rig: {rig}" in result.stdout
     assert result.stdout.split()[-1] == "ok"
+
+
+@pytest.mark.gpu
+def test_real_ranks_beside_torchs_symmetric_memory(tmp_path):
+    """With an even number of rounds, the contenders' last turns come in reverse."""
+    flags = ["--ranks", 2, "--shape", "1024x1024x1024", "--rounds", 2, "--iterations", 2]
+    flags += ["--json", path := tmp_path / "results.json"]
+    result = run_python(["-m", "distgemm", "bench", *flags], gpus=True, timeout=120)
+    assert result.returncode == 0, result.stdout + result.stderr
+    results = json.loads(path.read_text())["results"]
+    assert [each["wrong_elements"] for each in results] == [0, 0, 0]
+    timed = {name for each in results for name in each["seconds"]}
+    assert timed >= {"sequential", "chunked", "torch async-TP", "torch two-shot"}
 
 
 WITHHOLD_A_FLAG = """

@@ -59,12 +59,16 @@ def _calls(data: Data, group: Group) -> dict[str, Any]:
     name, ops = group.mesh.get_group().group_name, torch.ops.symm_mem
     whole = data.problem.whole
     if data.case.collective == "all-reduce":
-        shared = symmetric.empty(whole.rows, whole.columns, dtype=data.dtype, device=data.device)
-        symmetric.rendezvous(shared, name)
-        one, two = ops.one_shot_all_reduce, ops.two_shot_all_reduce_
+
+        def after_gemm(all_reduce: Any) -> Any:
+            """Each has a buffer of its own, because one of them leaves its result there."""
+            out = symmetric.empty(whole.rows, whole.columns, dtype=data.dtype, device=data.device)
+            symmetric.rendezvous(out, name)
+            return lambda a, b: all_reduce(torch.mm(a, b, out=out), "sum", name)
+
         return {
-            "torch one-shot": lambda a, b: one(torch.mm(a, b, out=shared), "sum", name),
-            "torch two-shot": lambda a, b: two(torch.mm(a, b, out=shared), "sum", name),
+            "torch one-shot": after_gemm(ops.one_shot_all_reduce),
+            "torch two-shot": after_gemm(ops.two_shot_all_reduce_),
         }
     symmetric.get_symm_mem_workspace(name, 2 * whole.area * data.dtype.itemsize)
 
