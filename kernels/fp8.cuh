@@ -23,7 +23,8 @@ struct alignas(8) Divisor {
 
     DG_INLINE float divide(float value) const {
         const float rough = value * reciprocal;
-        return fmaf(fmaf(-rough, scale, value), reciprocal, rough);
+        constexpr float kLargest = 0x1.fffffep127f;  // an infinite scale must give zeros, not NaN
+        return fmaf(fmaf(-rough, fminf(scale, kLargest), value), reciprocal, rough);
     }
 };
 
