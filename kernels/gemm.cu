@@ -25,7 +25,6 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
     Accumulators accumulators;
     Cursor cursor;
     cursor.skip(team * steps);
-    if (first_tile() < arguments.tiles) stagger_warpgroups(shared, warp);
     u32 parity = 0;
     for (int index = first_tile() + team * cluster_count();;
          index += kTeams * cluster_count(), parity ^= 1) {

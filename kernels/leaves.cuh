@@ -16,13 +16,6 @@ DG_INLINE void round_leaf(float (&values)[kLeafValues]) {
     }
 }
 
-// A warpgroup that starts late stays behind, and so multiplies while the other adds its leaves.
-DG_INLINE void stagger_warpgroups(Shared& shared, int warp) {
-    if (kOwnLeaves == 1 || kGrouping != kUngrouped || warp / 4 != 1) return;
-    shared.stage_filled[0].wait(0);
-    __nanosleep(500);
-}
-
 // `multiply(leaf)` leaves that leaf's product in `values`. This is one loop, because ptxas would
 // give each copy of the multiplication accumulators of its own.
 template <class Multiply>
