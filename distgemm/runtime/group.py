@@ -106,8 +106,6 @@ class Group:
             runtime.close()
         finally:
             leaving.in_use.discard(runtime.transport)
-        if not runtime.agreement.failure_reported:
-            runtime.agreement.raise_if_failed()
 
     def __enter__(self) -> Self:
         return self

@@ -321,6 +321,9 @@ class Runtime:
                 self.transport.drain()
                 self.forget()
                 self.transport.close()
+            # Before leaving, or it could be the peers' complaint that this rank has left.
+            if not self.agreement.failure_reported:
+                self.agreement.raise_if_failed()
         finally:
             self.agreement.close()
 

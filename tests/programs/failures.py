@@ -9,9 +9,11 @@ import torch
 
 import distgemm as dg
 from distgemm import launch
+from distgemm.comm.agreement import FAILURE_WORD
 from distgemm.cuda.arguments import Control
 from tests.exact import Numbers, check_gather, check_scatter, pose_as_hosts
 from tests.jobs import reported
+from tests.ranks import eventually
 
 TIMEOUT = 2
 NCCL_TIMEOUT = 6  # it has to connect within that, too
@@ -51,7 +53,15 @@ def skipped_call(group, everyone):
 def closed_early(group, everyone):
     numbers = warm_up(group, everyone)
     if group.rank == 0:
-        group.close()
+        agreement = group.runtime.agreement
+
+        def leave_slowly(leave=agreement.close):
+            """The peers' complaint is about no work of this rank's, however soon it comes."""
+            leave()
+            assert eventually(lambda: agreement.words[FAILURE_WORD])
+
+        with mock.patch.object(agreement, "close", leave_slowly):
+            group.close()
         with pytest.raises(dg.DistGemmError, match="the group is closed"):
             group.synchronize()
     else:
