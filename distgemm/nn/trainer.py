@@ -148,7 +148,7 @@ def _counted_once(
     gather, groups = accelerator.gather, accelerator.num_processes // ranks
 
     def of_first_ranks(every: torch.Tensor) -> torch.Tensor:
-        return every.unflatten(0, (groups, ranks, -1))[:, 0].flatten(0, 1).clone()
+        return torch.unflatten(every, 0, (groups, ranks, -1))[:, 0].flatten(0, 1).clone()
 
     def gather_once(batch: Any) -> Any:
         return tree_map_only(torch.Tensor, of_first_ranks, gather(batch))
