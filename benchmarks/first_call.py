@@ -31,5 +31,6 @@ def main():
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as empty:
-        os.environ["DISTGEMM_CACHE_DIR"] = empty
+        # From release 12.9 on, NVRTC keeps a cache of its own.
+        os.environ.update(DISTGEMM_CACHE_DIR=empty, CUDA_CACHE_DISABLE="1")
         main()

@@ -1,7 +1,7 @@
 """Rewrites the figures of docs/performance.md and README.md from benchmarks/results/.
 
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`, and what a script printed after
-`<!-- output: PART ... -->`.
+`<!-- output: PART ... -->`. A part of run.sh that has no stored result is named in their place.
 """
 
 import json
@@ -19,8 +19,18 @@ OPERATIONS = {
 }
 
 
+unmeasured = {}  # the parts that the table at hand has asked for in vain, in order
+
+
+def stored(part, suffix):
+    if (path := RESULTS / f"{part}.{suffix}").exists():
+        return path.read_text()
+    unmeasured[part] = None
+    return ""
+
+
 def results_of(name):
-    return json.loads((RESULTS / f"{name}.json").read_text())["results"]
+    return json.loads(text)["results"] if (text := stored(name, "json")) else []
 
 
 def chosen(*names, op=None, rows=1, depth=1):
@@ -50,7 +60,7 @@ def speed_ups(results, *prefixes):
 
 
 def table(headings, rows):
-    lines = [headings, ["---"] * len(headings), *rows]
+    lines = [headings, ["---"] * len(headings), *rows] if rows else []
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
 
@@ -60,7 +70,7 @@ def summary(ratios):
 
 def speed_up_table(rows):
     headings = "Case", "Shapes", "Speed-up", "Lowest", "Highest"
-    return table(headings, [(label, *summary(ratios)) for label, ratios in rows.items()])
+    return table(headings, [(label, *summary(ratios)) for label, ratios in rows.items() if ratios])
 
 
 def local_rows():
@@ -90,7 +100,8 @@ def rigs():
     rows = []
     for rig, op in rig_cases():
         for shapes, name in ("suite", rig), ("held out", f"{rig}-held-out"):
-            results = chosen(name, op=op, rows=512)
+            if not (results := chosen(name, op=op, rows=512)):
+                continue
             gemms = over(results, "our gemm", "library gemm")
             floors = map(min, gemms, over(results, "transfer"))
             count, *figures = summary(speed_ups(results, "sequential", "chunked"))
@@ -104,7 +115,8 @@ def loopback():
     rows = []
     for name in "scatter", "all-reduce":
         for shapes, suffix in ("suite", ""), ("held out", "-held-out"):
-            every = chosen(f"loopback-{name}{suffix}", rows=512)
+            if not (every := chosen(f"loopback-{name}{suffix}", rows=512)):
+                continue
             large = chosen(f"loopback-{name}{suffix}", rows=2048, depth=3456)
             short = [r for r in every if r["local"][0] == 512 and r["local"][2] >= 3456]
             ratios = (
@@ -119,6 +131,8 @@ def invariance():
     rows = []
     for op, label in {"gemm": "gemm", **OPERATIONS}.items():
         results = [result for result in local + distributed if result["case"]["op"] == op]
+        if not results:
+            continue
         errors = [max(r["errors"][name] for r in results) for name in ("distgemm", "ordinary")]
         time = geometric_mean(over(results, "ordinary"))
         rows.append((label, len(results), f"{time:.2f}", *(f"{error:.1e}" for error in errors)))
@@ -148,18 +162,20 @@ def model_errors():
     rows = []
     for label, results in cases.items():
         errors = [abs(r["predicted_seconds"] / r["seconds"]["distgemm"] - 1) for r in results]
-        rows.append((label, len(errors), f"{median(errors):.1%}"))
+        if errors:
+            rows.append((label, len(errors), f"{median(errors):.1%}"))
     return table(("Rig", "Cases", "Median error"), rows)
 
 
 def headline():
-    local = local_rows()
-    rows = {
-        "bf16 GEMM over cuBLAS": local["bf16, the suite"],
-        "The same with 150 to 1300 rows": local["bf16, 150 to 1300 rows, held out"],
-        "FP8 GEMM over cuBLAS, with a scale for each tensor": local["FP8, from 512 rows"],
-        "FP8 GEMM with block scales, over the same": local["FP8 with block scales, from 512 rows"],
+    cases = {
+        "bf16 GEMM over cuBLAS": chosen("gemm"),
+        "The same with 150 to 1300 rows": chosen("middle"),
+        "FP8 GEMM over cuBLAS, with a scale for each tensor": chosen("fp8-tensor", rows=512),
+        "FP8 GEMM with block scales, over the same": chosen("fp8-block", rows=512),
+        "Grouped GEMM over `torch._grouped_mm`": chosen("grouped"),
     }
+    rows = {label: speed_ups(results, "torch") for label, results in cases.items()}
     for rig, op in rig_cases():
         results = chosen(rig, f"{rig}-held-out", op=op, rows=512)
         rows[f"`{op}` on the `{rig}` rig"] = speed_ups(results, "sequential", "chunked")
@@ -172,12 +188,15 @@ TABLES |= {"local": lambda: speed_up_table(local_rows()), "headline": headline}
 
 def refreshed(page):
     def replace(found):
+        unmeasured.clear()
         if found[2] == "table":
             text = TABLES[found[3]]()
         else:
-            printed = "".join((RESULTS / f"{part}.txt").read_text() for part in found[3].split())
-            text = f"```text\n{printed}```"
-        return f"{found[1]}\n{text}\n<!-- end -->"
+            printed = "".join(stored(part, "txt") for part in found[3].split())
+            text = printed and f"```text\n{printed}```"
+        if unmeasured:
+            text += f"\n\nThis version has not been measured with `run.sh {' '.join(unmeasured)}`."
+        return f"{found[1]}\n{text.lstrip()}\n<!-- end -->"
 
     return re.sub(
         r"(<!-- (table|output): (.*?) -->).*?<!-- end -->", replace, page, flags=re.DOTALL
