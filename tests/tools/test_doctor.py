@@ -11,6 +11,7 @@ import torch
 from distgemm.comm.topology import Site, Topology, own_site
 from distgemm.cuda import jit, round_kernels
 from distgemm.gemms.hopper.config import Variant
+from distgemm.gemms.hopper.tilings import configs_for
 from distgemm.runtime import planner
 from distgemm.runtime.task import Setting, Task
 from distgemm.schedules import build_programs
@@ -19,7 +20,7 @@ from distgemm.schedules.program import Problem
 from distgemm.tools import machine
 from distgemm.tools.doctor import software
 from distgemm.tools.doctor.layout import compare_versions, judge_topology
-from distgemm.tools.doctor.overlap import gathers_for
+from distgemm.tools.doctor.overlap import check_overlap, gathers_for
 from distgemm.tools.doctor.pairs import Pair, judge_speeds
 from tests.commands import assert_refused, run_command
 from tests.jobs import Job
@@ -176,11 +177,30 @@ def test_slow_links(within, odd_one, expected):
 
 @pytest.mark.parametrize("name", KERNEL_LINES)
 def test_the_kernel_lines_to_remove_are_there(name):
+    recipe = {
+        "inbox.cuh": round_kernels.Exchange("bfloat16", "one-shot").recipe(),
+        "loader.cuh": configs_for(Variant(role="gather"))[0].recipe(),
+        "round.cu": round_kernels.recipe("bfloat16"),
+    }[KERNEL_LINES[name][0]]
+    whole, _ = jit.compile_recipe(recipe)
     with mock.patch.dict(jit._files()):
         remove_from_kernels(*KERNEL_LINES[name])
-        exchange = round_kernels.Exchange("bfloat16", "one-shot")
-        for recipe in (round_kernels.recipe("bfloat16"), exchange.recipe()):
-            assert jit.compile_recipe(recipe)[0]
+        assert len(jit.compile_recipe(recipe)[0]) < len(whole)
+
+
+@pytest.mark.parametrize("beside", [True, False])
+def test_the_overlap_check_gives_the_ampere_kernel_every_size(beside):
+    transport = SimpleNamespace(name="peer memory", sms=108, copies_run_beside_kernels=beside)
+    runtime = mock.Mock(backend="portable", ampere_rows={"gather": 2048}, transport=transport)
+    runtime.from_every_rank = lambda _, value: [value]
+
+    def is_exact(*_):
+        return runtime.ampere_rows == {"gather": 1}
+
+    with mock.patch("distgemm.tools.doctor.overlap._is_exact", is_exact):
+        (finding,) = check_overlap(mock.Mock(size=2, runtime=runtime))
+    assert (finding.status, "beside" in finding.summary) == ("ok", beside)
+    assert runtime.ampere_rows == {"gather": 2048}
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 If the driver gives some size of copy to a kernel instead, that kernel never starts.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 from ...errors import DistGemmError, PeerTimeout
 from ...functional import all_gather_gemm
 from ...runtime.group import Group
+from ...runtime.runtime import Runtime
 from ...schedules.rotate import MOST_PUSHED
 from .report import Finding
 
@@ -63,6 +65,19 @@ def _is_exact(group: Group, gather: Gather) -> bool:
     return all(group.runtime.from_every_rank("doctor", exact))
 
 
+@contextlib.contextmanager
+def _fusing_any_rows(runtime: Runtime) -> Iterator[None]:
+    """The Ampere kernel is taken only for many rows, but the smallest copies are the risk."""
+    rows = runtime.ampere_rows
+    runtime.ampere_rows = dict.fromkeys(rows, 1)
+    runtime.forget()
+    try:
+        yield
+    finally:
+        runtime.ampere_rows = rows
+        runtime.forget()
+
+
 def check_overlap(group: Group) -> Iterator[Finding]:
     """Only the fused kernel waits for copies."""
     runtime, plans = group.runtime, {}
@@ -71,7 +86,8 @@ def check_overlap(group: Group) -> Iterator[Finding]:
         return
     for gather in gathers_for(min(runtime.from_every_rank("doctor", runtime.transport.sms))):
         try:
-            exact = _is_exact(group, gather)
+            with _fusing_any_rows(runtime):
+                exact = _is_exact(group, gather)
         except PeerTimeout as error:
             raise DistGemmError(
                 f"copies of {gather} did not arrive beside a GEMM on every SM, "
@@ -82,5 +98,7 @@ def check_overlap(group: Group) -> Iterator[Finding]:
             advice = "Do not trust results from this set-up, and please report it."
             yield Finding("FAILED", f"a gather of {gather} was wrong", advice, plans)
             return
-    summary = f"{len(plans)} sizes of copy arrived beside a GEMM on every SM, eager and replayed"
+    beside = getattr(runtime.transport, "copies_run_beside_kernels", False)
+    when = "beside a GEMM on every SM" if beside else "ahead of the GEMM, because they need SMs"
+    summary = f"{len(plans)} sizes of copy arrived {when}, eager and replayed"
     yield Finding("ok", summary, details=plans)
