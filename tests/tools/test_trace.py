@@ -4,11 +4,13 @@ import collections
 import itertools
 import json
 import re
+from unittest import mock
 
 import pytest
 
 from distgemm.cuda.arguments import Span
 from distgemm.cuda.jit import compile_recipe
+from distgemm.gemms.hopper import launch
 from distgemm.gemms.hopper.config import Variant
 from distgemm.gemms.hopper.tilings import configs_for
 from distgemm.schedules import build_programs
@@ -95,7 +97,38 @@ def test_a_kernels_log_joins_the_profilers():
 
 def test_without_a_log_the_waiting_kernels_count():
     kernels = ("distgemm_begin", 100, 110), ("distgemm_wait", 110, 120), ("cublas", 120, 150)
-    assert kernel_trace.merge(profile_of(*kernels), [], PROGRAM).waiting_share == 0.2
+    assert kernel_trace.without_a_log(profile_of(*kernels), "stepwise").waiting_share == 0.2
+    assert kernel_trace.without_a_log(profile_of(*kernels), "fused").waiting_share is None
+
+
+def test_a_low_latency_round_is_the_last_of_the_replays():
+    entries = [
+        {"cat": "kernel", "name": name, "ts": start + delay, "dur": 4, "args": {"stream": 7}}
+        for start in (0, 10, 20)
+        for name, delay in [("distgemm_gemm", 0), ("distgemm_exchange", 5)]
+    ]
+    events, share = kernel_trace.without_a_log({"traceEvents": entries}, "low-latency")
+    assert ([event.start for event in events], share) == ([20_000, 25_000], None)
+
+
+def test_the_captured_call_gets_the_traced_kernel():
+    config, kernels = configs_for(Variant(role="gather"))[0], []
+
+    def call():
+        kernels.append(launch.load_kernel("a GPU", config)[0])
+
+    with (
+        mock.patch.object(launch, "load_kernel", return_value=("plain", 1)),
+        mock.patch.multiple(
+            kernel_trace, cached_cubin=mock.Mock(), load_module=mock.Mock(), Kernel=mock.Mock()
+        ),
+        mock.patch("torch.cuda.CUDAGraph"),
+        mock.patch("torch.profiler.profile", side_effect=InterruptedError),
+        pytest.raises(InterruptedError),
+    ):
+        kernel_trace.trace_on_gpu(mock.Mock(), call)
+    eager, captured = kernels
+    assert captured is eager != "plain"
 
 
 @pytest.mark.parametrize("role", ["gather", "scatter"])

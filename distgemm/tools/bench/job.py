@@ -15,6 +15,7 @@ from ..terminal import progress
 from . import report
 from .case import ONE_RANK_RIGS, Case
 from .measure import Measurement, measure
+from .timeline import percentage
 from .timing import Effort
 from .trace import trace
 
@@ -88,7 +89,7 @@ def run(
         if trace_file is not None:
             shares = trace(cases[0], group, setting, trace_file)
             if group.rank == 0:
-                listed = ", ".join(f"{share:.1%}" for share in shares)
+                listed = ", ".join(map(percentage, shares))
                 print(f"\nTime spent waiting, by rank: {listed}. The timeline is {trace_file}")
         group.runtime.agreement.confirm(None)  # a launcher ends all ranks when one exits in error
     return not any(measurement.wrong_elements for measurement in measurements)

@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import functools
 import json
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -32,6 +33,7 @@ def trace_on_gpu(group: Group, call: Callable[[], object]) -> Timeline:
     """The last of a few replays of a graph, which is how the benchmark runs it."""
     transport, load_kernel, module = group.runtime.transport, launch.load_kernel, None
 
+    @functools.cache
     def load_traced(device: Device, config: KernelConfig) -> tuple[Kernel, int]:
         """A fused kernel is replaced by one that logs what it does."""
         nonlocal module
@@ -46,14 +48,13 @@ def trace_on_gpu(group: Group, call: Callable[[], object]) -> Timeline:
         mock.patch.object(transport, "open", wraps=transport.open) as opened,
     ):
         call()
-    group.synchronize()
-    program = opened.call_args.args[0]
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(capture_error_mode="thread_local")
-    try:
-        call()
-    finally:
-        graph.capture_end()
+        group.synchronize()
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            call()  # which is bound anew
+        finally:
+            graph.capture_end()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         group.runtime.agreement.confirm(None)  # the profiler takes long to start
         for _ in range(_REPLAYS):
@@ -63,7 +64,10 @@ def trace_on_gpu(group: Group, call: Callable[[], object]) -> Timeline:
         path = Path(folder, "profile.json")
         profiler.export_chrome_trace(str(path))
         profile = json.loads(path.read_text())
-    return merge(profile, _read_spans(module) if module else [], program)
+    if module:
+        return merge(profile, _read_spans(module), opened.call_args.args[0])
+    assert group.last_plan is not None
+    return without_a_log(profile, group.last_plan.executor)
 
 
 def _read_spans(module: Any) -> Iterable[Span]:
@@ -73,10 +77,16 @@ def _read_spans(module: Any) -> Iterable[Span]:
     return spans
 
 
+def without_a_log(profile: dict[str, Any], executor: str) -> Timeline:
+    """Only a launch for each region waits in kernels of their own, which the profiler can time."""
+    events = _last_call(profile)
+    return Timeline(events, share_of_whole(events, "wait") if executor == "stepwise" else None)
+
+
 def merge(profile: dict[str, Any], log: Iterable[Span], program: Program) -> Timeline:
     events, spans = _last_call(profile), [span for span in log if span.end]
-    if not spans:
-        return Timeline(events, share_of_whole(events, "wait"))
+    if not spans:  # this rank has no tiles
+        return Timeline(events, None)
     # Tiles overwrite those of the call before, and waits do not.
     first = min(span.start for span in spans if span.kind == _MULTIPLYING)
     spans = [span for span in spans if span.end >= first]
@@ -103,11 +113,12 @@ def _last_call(profile: dict[str, Any]) -> list[Event]:
                     start + round(entry["dur"] * 1e3),
                 )
             )
-    beginnings = [event.start for event in events if event.name == "distgemm_begin"]
-    if not beginnings:
+    if not events:
         raise DistGemmError("torch's profiler saw no kernel; is another profiler attached?")
-    events = [event for event in events if event.start >= max(beginnings)]
-    return _side_by_side(sorted(events, key=lambda event: event.start))
+    events.sort(key=lambda event: event.start)
+    beginnings = [index for index, event in enumerate(events) if event.name == "distgemm_begin"]
+    # A low-latency round has no such kernel.
+    return _side_by_side(events[max(beginnings, default=-len(events) // _REPLAYS) :])
 
 
 def _side_by_side(events: Sequence[Event]) -> list[Event]:

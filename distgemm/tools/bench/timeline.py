@@ -23,7 +23,11 @@ class Event(NamedTuple):
 
 class Timeline(NamedTuple):
     events: list[Event]
-    waiting_share: float
+    waiting_share: float | None  # unknown if a kernel waits and keeps no log
+
+
+def percentage(share: float | None) -> str:
+    return "not measured" if share is None else f"{share:.1%}"
 
 
 def share_of_whole(events: Sequence[Event], category: str) -> float:
@@ -38,7 +42,7 @@ def save(path: Path, timelines: Sequence[Timeline], description: dict[str, Any])
     identifiers = itertools.count(len(timelines) + 1)  # Perfetto wants them unique across ranks
     for rank, timeline in enumerate(timelines):
         process, tracks = {"pid": rank + 1}, {}
-        name = f"rank {rank}, waiting {timeline.waiting_share:.1%}"
+        name = f"rank {rank}, waiting {percentage(timeline.waiting_share)}"
         entries.append({"ph": "M", "name": "process_name", **process, "args": {"name": name}})
         for event in timeline.events:
             if event.track not in tracks:

@@ -20,7 +20,7 @@ from .distributed import Baselines, Operation
 from .timeline import Event, Timeline, share_of_whole
 
 
-def trace(case: Case, group: Group, setting: dict[str, object], path: Path) -> list[float]:
+def trace(case: Case, group: Group, setting: dict[str, object], path: Path) -> list[float | None]:
     """All ranks call. Returns the share of the time that each spent waiting."""
     runtime = group.runtime
     subject = Operation(case, group, Baselines(group, DTYPES[case.result_dtype], None))
