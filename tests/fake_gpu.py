@@ -89,6 +89,11 @@ def _until(condition):
         time.sleep(1e-4)
 
 
+def _await_value(stream, address, value, flags):
+    _until(lambda: ctypes.c_uint32.from_address(address).value)
+    return (OK,)
+
+
 def _begin(fields):
     control = arguments.Control.from_address(fields.control)
     ctypes.memset(fields.control + device.flag_offset(0), 0, 4 * fields.words)
@@ -211,6 +216,7 @@ def install():
         "cuMemcpyAsync": lambda to, source, size, _: (OK, ctypes.memmove(to, source, size)),
         "cuMemcpy2DAsync": _copy_2d,
         "cuStreamWriteValue32": _write,
+        "cuStreamWaitValue32": _await_value,
         "cuStreamBatchMemOp": _write_all,
         "cuEventCreate": lambda _: (OK, object()),
         "cuEventRecord": lambda event, _: (OK, recorded.add(event)),

@@ -26,7 +26,7 @@ def on_gpus(ranks, cases, **environment):
 
 @pytest.mark.parametrize(
     "case",
-    faked("aabb", [*OPERATIONS, *MORE, *CHOICES, "bytes_between_hosts"])
+    faked("aabb", [*OPERATIONS, *MORE, *CHOICES, "bytes_between_hosts", "benchmarks"])
     + faked("abaca", ["schedules", "regather", "experts_in_slabs", "bytes_between_hosts"])
     + on_gpus(4, [*OPERATIONS, *MORE, *ON_GPUS, *CAPTURED, *CHOICES], **TWO_HOSTS, **NAMED),
 )
@@ -50,7 +50,7 @@ def test_a_host_for_each_rank(case):
 
 @pytest.mark.parametrize(
     "case",
-    faked("aaa", [*FAULTS, "nccl_p2p_disable", "mistakes"])
+    faked("aaa", [*FAULTS, "nccl_p2p_disable", "mistakes", "benchmarks"])
     + on_gpus(2, ["lost_stores", "refused_mapping", "refused_2d_copies"], TEST_HOSTS=1),
 )
 def test_one_host_whose_peer_memory_fails(case):

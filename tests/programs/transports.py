@@ -17,6 +17,10 @@ from distgemm.launch import launched_rank, launched_size
 from distgemm.ops import exchange
 from distgemm.schedules.program import Chunking
 from distgemm.spec.leaves import add_pairwise
+from distgemm.tools.bench import baselines
+from distgemm.tools.bench.case import COLLECTIVES, Case
+from distgemm.tools.bench.measure import measure
+from distgemm.tools.bench.timing import Effort
 from tests import fake_gpu
 from tests.exact import (
     Numbers,
@@ -233,8 +237,17 @@ def mistakes(group, numbers):
     check_all(group, numbers, schedule="hierarchical")
 
 
+def benchmarks(group, numbers):
+    """The baselines wait in their own way, and `measure` raises if one's result is wrong."""
+    with mock.patch.object(baselines, "_second_stream", return_value=3):
+        for op in (*COLLECTIVES, "mlp"):
+            case = Case(op, 24 * group.size, 24 * group.size, 96, group.size)
+            assert measure(case, group, Effort(2, 0, 1)).wrong_elements == 0
+
+
 CASES = [spans, plain_collectives, equal_rows, captured_with_uneven_shards, bytes_between_hosts]
 CASES += [
+    benchmarks,
     invariant,
     routed_tokens,
     by_nccl_alone,

@@ -42,6 +42,14 @@ def test_it_starts_its_own_ranks_and_saves_the_results(tmp_path):
         assert min(each["seconds"].values()) > 0
 
 
+def test_an_mlp_forward_and_backward(tmp_path):
+    saved = tmp_path / "results.json"
+    output_of(f"bench -n 2 --backend cpu --op mlp --shape 16x32x24 {QUICK} --json {saved}")
+    (measured,) = json.loads(saved.read_text())["results"]
+    assert measured["wrong_elements"] == 0
+    assert {"distgemm", "sequential", "chunked"} <= measured["seconds"].keys()
+
+
 def test_experts_with_their_backward_pass(tmp_path):
     saved, sizes = tmp_path / "results.json", "--groups 5 --top-k 2 --shape 33x16x40 --skew"
     output_of(f"bench -n 2 --backend cpu --op experts --backward {sizes} {QUICK} --json {saved}")
@@ -230,7 +238,7 @@ def test_a_rig(rig, schedule):
 @pytest.mark.gpu
 def test_real_ranks_beside_torchs_symmetric_memory(tmp_path):
     """With an even number of rounds, the contenders' last turns come in reverse."""
-    flags = ["--ranks", 2, "--shape", "1024x1024x1024", "--rounds", 2, "--iterations", 2]
+    flags = ["--ranks", 2, "--shape", "4096x2048x2048", "--rounds", 2, "--iterations", 2]
     flags += ["--json", path := tmp_path / "results.json"]
     result = run_python(["-m", "distgemm", "bench", *flags], gpus=True, timeout=120)
     assert result.returncode == 0, result.stdout + result.stderr

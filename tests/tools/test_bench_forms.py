@@ -12,11 +12,12 @@ import pytest
 import torch
 
 from distgemm.cuda import round_kernels
+from distgemm.errors import DistGemmError
 from distgemm.gemms.hopper import precompile
 from distgemm.gemms.hopper.config import Variant
 from distgemm.schedules import build_programs
 from distgemm.schedules.program import Chunking
-from distgemm.tools.bench import rivals, timing
+from distgemm.tools.bench import local, rivals, symmetric, timing
 from distgemm.tools.bench.case import Case
 from distgemm.tools.bench.data import Data
 from tests.commands import assert_refused, output_of
@@ -132,6 +133,27 @@ def test_a_call_that_is_slow_on_the_host_is_captured_again():
     with mock.patch.object(timing, "_Calls", return_value=calls):
         timing.compare({"slow": print}, CPU, timing.Effort(rounds=1))
     assert [call.args[0] for call in calls.capture.call_args_list] == [1e-3, 2e-5]
+
+
+@pytest.mark.parametrize("form", [{}, {"dtype": E4M3, "scaling": "row"}, {"sparse": True}], ids=str)
+def test_a_named_backend_is_the_one_that_is_timed(form):
+    data = Data(Case("gemm", 16, 16, 32, **form), CPU, 0)
+    with mock.patch.object(local, "run_locally", wraps=local.run_locally) as run:
+        result = local.contenders(data, "cpu")["distgemm"](0)
+    assert (run.call_args.args[-1], data.count_wrong(result)) == ("cpu", 0)
+
+
+def test_groups_are_not_timed_in_the_name_of_cublas():
+    with pytest.raises(DistGemmError, match="--groups needs the hopper backend"):
+        local.contenders(Data(Case("gemm", 16, 16, 32, groups=2), CPU, 0), "portable")
+
+
+@pytest.mark.parametrize(("layout", "suits"), [("nt", True), ("nn", True), ("tn", False)])
+def test_async_tp_gathers_only_contiguous_shards(layout, suits):
+    group = mock.Mock()
+    group.runtime.transport.name = "peer memory"
+    assert symmetric.suit(Case("all_gather_gemm", 8, 8, 8, 2, layout=layout), group) == suits
+    assert symmetric.suit(Case("gemm_reduce_scatter", 8, 8, 8, 2, layout=layout), group)
 
 
 @pytest.mark.parametrize(

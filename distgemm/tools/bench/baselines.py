@@ -15,7 +15,6 @@ from ...cuda.streams import Streams
 from ...runtime.stepwise import Steps
 from ...schedules.program import Buffer, Product, Sum
 from ...spec.epilogue import Epilogue
-from .rigs import RigRound
 
 _second_stream = functools.cache(Streams.new_stream)
 
@@ -49,7 +48,7 @@ class TwoStreams(WithTorchSums):
             if isinstance(action, Sum):
                 streams.follow(main, second)
             round.stream = second if isinstance(action, Product) and index % 2 else main
-            if isinstance(round, MappedRound) and not isinstance(round, RigRound):
+            if type(round) is MappedRound:  # events order NCCL's chunks, and a rig's
                 for chunk in action.reads:
                     if chunk.travels:
                         flag = round.transport.flag_of(chunk)

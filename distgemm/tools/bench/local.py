@@ -33,21 +33,24 @@ def keywords_of(data: Data) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def contenders(data: Data, backend: str | None = None) -> dict[str, Contender]:
+def _gemm_on(backend: str | None, a: Any, b: Any, invariant: bool = False, **keywords: Any) -> Any:
     """`gemm` has no argument for a `backend`, so one that is named is called below it."""
+    if backend is None:
+        return gemm(a, b, invariant=invariant, **keywords)
+    call = describe("gemm", a, b, keywords | {"invariant": invariant}, {})
+    return run_locally(Gemm, *call, backend)[0]
+
+
+def contenders(data: Data, backend: str | None = None) -> dict[str, Contender]:
     if not data.case.is_plain:
-        return {"distgemm": _ours_in_form(data)} | rivals.contenders(data)
+        return {"distgemm": _ours_in_form(data, backend)} | rivals.contenders(data)
     operands, keywords = rotated(data.a, data.b), keywords_of(data)
     gated = data.case.gated
     if gated and data.bias is not None:
         keywords["bias"] = data.bias.chunk(2)
 
     def ours(a: torch.Tensor, b: torch.Tensor, invariant: bool = data.case.invariant) -> Any:
-        panels = b.chunk(2, -1) if gated else b
-        if backend is None:
-            return gemm(a, panels, invariant=invariant, **keywords)
-        call = describe("gemm", a, panels, keywords | {"invariant": invariant}, {})
-        return run_locally(Gemm, *call, backend)[0]
+        return _gemm_on(backend, a, b.chunk(2, -1) if gated else b, invariant, **keywords)
 
     forms: dict[str, _Form] = {"distgemm": ours}
     if data.case.invariant:
@@ -55,11 +58,12 @@ def contenders(data: Data, backend: str | None = None) -> dict[str, Contender]:
     return {name: rotating(form, operands) for name, form in (forms | _torch_forms(data)).items()}
 
 
-def _ours_in_form(data: Data) -> Contender:
-    operation: Callable[..., Any] = gemm
+def _ours_in_form(data: Data, backend: str | None) -> Contender:
+    operation: Callable[..., Any] = functools.partial(_gemm_on, backend)
     if data.case.groups:
-        if data.a.is_cuda and torch.cuda.get_device_capability(data.device) != (9, 0):
-            raise DistGemmError("--groups needs a Hopper GPU: on others no graph can hold the call")
+        is_hopper = data.a.is_cuda and torch.cuda.get_device_capability(data.device) == (9, 0)
+        if backend == "portable" or (data.a.is_cuda and not is_hopper):
+            raise DistGemmError("--groups needs the hopper backend: no graph can hold another's")
         operation = functools.partial(grouped_gemm, offs=data.offsets)
     return rotating(
         lambda a, b, a_scale, b_scale: operation(a, b, a_scale=a_scale, b_scale=b_scale),

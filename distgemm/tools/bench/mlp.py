@@ -10,9 +10,8 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from ...functional import gemm
+from ...functional import all_gather_gemm, gemm, gemm_reduce_scatter
 from ...gemms import gating, library
-from ...nn import GatedMLP
 from ...runtime.group import Group
 from ...schedules.program import Chunk, Problem, Program, split
 from ...spec.dtypes import DTYPES
@@ -41,17 +40,8 @@ class Mlp:
 
         share = case.n // group.size
         self._x = random(case.m // group.size, case.k)  # also stands for the output's gradient
-        self._layer = GatedMLP(
-            case.k, case.n, group=group, sequence_parallel=True, device=group.device, dtype=dtype
-        )
-        self._weights = [
-            self._layer.gate_proj.weight,
-            self._layer.up_proj.weight,
-            self._layer.down_proj.weight,
-        ]
-        with torch.no_grad():
-            for weight in self._weights:
-                weight.copy_(random(len(weight), weight.shape[1], weight.shape[1] ** -0.5))
+        shapes = (share, case.k), (share, case.k), (case.k, share)
+        self._weights = [random(*shape, shape[1] ** -0.5).requires_grad_() for shape in shapes]
         self._joined, self._down = torch.cat(self._weights[:2]).detach(), self._weights[2].detach()
         self._whole = random(case.m, case.k), random(case.m, share), random(case.m, 2 * share)
         self._gather = Problem("gather", split(case.m, group.size), case.k)
@@ -91,8 +81,11 @@ class Mlp:
         }
 
     def _ours(self, index: int) -> Tensors:
-        x = self._x.detach().requires_grad_()
-        return with_gradients(self._layer(x), [x, *self._weights], self._x)
+        """`GatedMLP`'s two calls. The layer itself needs a mesh, which no rig can have."""
+        x, (gate, up, down) = self._x.detach().requires_grad_(), self._weights
+        hidden = all_gather_gemm(x, [gate.T, up.T], self._group, activation="swiglu")
+        y = gemm_reduce_scatter(hidden, down.T, self._group)
+        return with_gradients(y, [x, *self._weights], self._x)
 
     def _gemms_alone(self, multiply: Callable[[torch.Tensor, torch.Tensor], object]) -> None:
         (x, hidden, both), joined, down = self._whole, self._joined, self._down

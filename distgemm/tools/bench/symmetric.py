@@ -8,7 +8,7 @@ import torch.distributed._symmetric_memory as symmetric
 
 from ...errors import DistGemmError
 from ...runtime.group import Group
-from .case import Case
+from .case import LAYOUTS, Case
 from .data import Data
 from .rotation import rotated, rotating
 from .timing import Contender
@@ -17,7 +17,9 @@ _MOST_BLOCKS, _ELEMENTS_PER_BLOCK = 24, 4096  # of torch's all-reduce
 
 
 def suit(case: Case, group: Group) -> bool:
-    """They take even shards of rows in bf16, and have no epilogue."""
+    """They take even, contiguous shards of rows in bf16, and have no epilogue."""
+    if case.collective == "gather" and not LAYOUTS[case.layout][0]:
+        return False
     plain = case.is_plain and (case.dtype, case.alpha, case.beta) == ("bfloat16", 1, 0)
     even = case.collective == "all-reduce" or (case.rows % case.ranks == 0 and not case.columns)
     return plain and even and group.runtime.transport.name == "peer memory"
