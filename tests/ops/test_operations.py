@@ -105,10 +105,7 @@ def test_failures_on_gpu_ranks(case):
 
 @pytest.mark.parametrize(
     "case",
-    on_gpus(3, [*ON_ANY_BACKEND, "layouts", "lists", "dtypes"], environment=WITHOUT_INBOX)
-    + Job(2, environment=WITHOUT_INBOX, gpus=True).cases(
-        "failures", [*GRAPH_FAILURES, "late_device"]
-    ),
+    on_gpus(3, [*ON_ANY_BACKEND, "layouts", "lists", "dtypes"], environment=WITHOUT_INBOX),
 )
 def test_small_calls_without_the_low_latency_kernel(case):
     case.run()

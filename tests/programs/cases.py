@@ -112,9 +112,11 @@ def open_and_close(group, numbers):
 
 
 def first_use_on_a_new_thread(group, numbers):
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        for check in (check_gather, check_scatter):
-            thread.submit(check, group, numbers, (96, 64), 80, dtype=torch.float16).result()
+    for check, name in (check_gather, "rotate"), (check_scatter, "direct"):
+        for schedule in name, "auto":  # which takes the low-latency kernel
+            options = {"dtype": torch.float16, "schedule": schedule}
+            with concurrent.futures.ThreadPoolExecutor(1) as thread:
+                thread.submit(check, group, numbers, (96, 64), 80, **options).result()
 
 
 def late_with_a_cold_cache(group, numbers):

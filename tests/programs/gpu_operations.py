@@ -191,15 +191,17 @@ def two_streams(group, numbers, rounds=30, longest_delay=2e-3):
     first, second = (Layer(group, numbers, 1000, 768) for _ in range(2))
     streams, dice = (torch.cuda.Stream(), torch.cuda.Stream()), random.Random(2)
     torch.cuda.synchronize()
-    for _ in range(rounds):
+    for turn in range(rounds):
+        # At this size `auto` takes the low-latency kernel, and a named schedule never does.
+        gather, scatter = ("auto", "rotate")[turn % 2], ("auto", "direct")[turn // 2 % 2]
         with torch.cuda.stream(streams[0]):
             first.refresh()
             delay_someone(group, dice, longest_delay)
-            first.count_wrong(gathered=[first.gather()])
+            first.count_wrong(gathered=[first.gather(gather)])
         with torch.cuda.stream(streams[1]):
             second.refresh()
             delay_someone(group, dice, longest_delay)
-            second.count_wrong(scattered=[second.scatter()])
+            second.count_wrong(scattered=[second.scatter(scatter)])
     torch.cuda.synchronize()
     assert first.wrong.item() == second.wrong.item() == 0
 
