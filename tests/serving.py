@@ -173,6 +173,8 @@ class Server:
         self._mark, self._gpus, self._clients = secrets.token_hex(8), gpus, []
         self._headers = {"Authorization": f"Bearer {token}"} if token else {}
         environment = {_MARK: self._mark} | ({TOKEN_VARIABLE: token} if token else {})
+        # Or glibc would keep each thread's freed buffers, which would look like a leak.
+        environment["MALLOC_MMAP_THRESHOLD_"] = 128 << 10
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv(TOKEN_VARIABLE, raising=False)
             self.process = start_python(arguments, environment=environment, gpus=gpus)
