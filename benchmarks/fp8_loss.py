@@ -2,7 +2,8 @@
 
 python -m distgemm run -n 2 benchmarks/fp8_loss.py --out curves.csv [--plot curves.png]
 
-Every run has the same first weights and the same batches of bytes.
+With each seed, all precisions get the same first weights and the same batches of bytes. Any small
+change can move one run's loss by a percent or so, so the curves are means over the seeds.
 """
 
 import argparse
@@ -74,14 +75,14 @@ def linears_of(hidden, ranks):
     ]
 
 
-def losses(scaling, text, group, options):
-    torch.manual_seed(options.seed)
+def losses(scaling, seed, text, group, options):
+    torch.manual_seed(seed)
     model = Transformer(options.hidden, group).to(group.device)
     if scaling != "bf16":
         dg.nn.train_in_fp8(model, scaling)
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 3e-3, options.steps, pct_start=0.1, cycle_momentum=False
+        optimizer, 1e-3, options.steps, pct_start=0.1, cycle_momentum=False
     )
     positions = group.shard(torch.arange(LENGTH, device=group.device))[:, None]
     batches = torch.randint(len(text) - LENGTH, (options.steps, options.batch)).to(text.device)
@@ -103,7 +104,7 @@ def losses(scaling, text, group, options):
         optimizer.step()
         schedule.step()
         history.append(loss.clone())
-    return dg.all_reduce(torch.stack(history), group).tolist()
+    return dg.all_reduce(torch.stack(history), group)
 
 
 def plot(curves, path):
@@ -122,7 +123,7 @@ def main():
     parser.add_argument("--out", type=Path, required=True, help="a CSV file for each step's losses")
     parser.add_argument("--plot", help="an image file for the curves")
     parser.add_argument("--eager", action="store_true", help="do not capture a step in a graph")
-    for name, default in {"steps": 500, "hidden": 256, "batch": 32, "seed": 0}.items():
+    for name, default in {"steps": 500, "hidden": 256, "batch": 32, "seeds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     with dg.init() as group:
@@ -131,11 +132,14 @@ def main():
         manual = "".join(topics[name] for name in sorted(topics)).encode()
         text, curves, finals = torch.tensor(list(manual), device=group.device), {}, {}
         for name in ("bf16", "tensor", "block"):
-            curves[name] = losses(name, text, group, options)
-            finals[name] = torch.tensor(curves[name][-LAST_STEPS:]).mean().item()
+            runs = [losses(name, seed, text, group, options) for seed in range(options.seeds)]
+            curves[name] = torch.stack(runs).mean(0).tolist()
+            finals[name] = final = torch.stack(runs)[:, -LAST_STEPS:].mean(1)
             if group.rank == 0:
-                gap = finals[name] / finals["bf16"] - 1
-                print(f"{name:7} final loss {finals[name]:.4f}, {gap:+.2%} from bf16", flush=True)
+                gap = final.mean() / finals["bf16"].mean() - 1
+                gaps = ", ".join(f"{each:+.2%}" for each in final / finals["bf16"] - 1)
+                summary = f"final loss {final.mean():.4f}, {gap:+.2%} from bf16 (by seed {gaps})"
+                print(f"{name:7} {summary}", flush=True)
         if group.rank == 0:
             with options.out.open("w", newline="") as file:
                 rows = zip(range(1, options.steps + 1), *curves.values(), strict=True)

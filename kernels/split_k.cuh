@@ -31,6 +31,8 @@ DG_INLINE void total_splits(Accumulators& accumulators, Shared& shared, int warp
 #pragma unroll
     for (int quad = 0; quad < kStrips * kQuads; ++quad) {
         float* total = &accumulators[quad / kQuads][quad % kQuads * 4];
+        // Or ptxas loads so far ahead that it spills.
+        if (kSplits * kQuads > 64 && quad % 4 == 0) __syncwarp();
         const float4 near = partial(1, quad);
         total[0] += near.x, total[1] += near.y, total[2] += near.z, total[3] += near.w;
         if constexpr (kSplits == 4) {

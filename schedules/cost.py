@@ -6,7 +6,7 @@ sends at that step has left.
 
 import bisect
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .program import Box, Chunk, Copy, Problem, Product, Program, Sum
 from .tiles import lay_tiles
@@ -62,6 +62,13 @@ class Engine(NamedTuple):
     slowdown: float  # if it never waits, by the power limit
     background_bandwidth: float  # bytes a second that it can add while it multiplies
     line_seconds: float = 0  # that a wave loses for each further row or column that it reads
+    column_seconds: float = 0  # in which memory supplies a column, if L2 cannot keep them all
+
+    def streaming(self, rows: int, columns: int, meanwhile: float = 0) -> "Engine":
+        """Within a product of that size. With few rows, each wave reads many columns anew."""
+        read = min(columns, self.workers * self.width / -(-rows // self.height))
+        supplying = read * self.column_seconds + meanwhile
+        return self._replace(tile_seconds=longest(self.tile_seconds, supplying))
 
     def computing(self, tiles: int) -> float:
         return -(-tiles // self.workers) * self.tile_seconds
@@ -132,6 +139,11 @@ class _TwoWires(_Wire):
 
     def arrival(self, chunk: Chunk) -> float:
         return self._wires[self._problem.crosses(chunk)].arrival(chunk)
+
+
+def longest(*times: Any) -> Any:
+    """A maximum with a soft corner: limits that are close get in each other's way."""
+    return sum([time**8 for time in times]) ** (1 / 8)
 
 
 def _crossing(program: Program, machine: Machine) -> float:
@@ -210,8 +222,9 @@ def _play_gather(program: Program, machine: Machine, engine: Engine) -> _Played:
     start, wire = _start(program, machine, busy * engine.background_bandwidth / 2)
     depth = program.problem.whole.columns
     free, tiles = [start if program.overlaps else wire.free] * engine.workers, 0
-    for group in lay_tiles(program, engine.height, depth):
-        earliest_ends = []
+    for group in filter(None, lay_tiles(program, engine.height, depth)):
+        rows, columns = len(group) * engine.height, engine.repeats * engine.width
+        seconds, earliest_ends = engine.streaming(rows, columns).tile_seconds, []
         for chunks in group.values():
             # A tile cannot end before each chunk has arrived and the K from there on is done.
             origin = chunks[0].box.left
@@ -224,15 +237,15 @@ def _play_gather(program: Program, machine: Machine, engine: Engine) -> _Played:
             )
         for earliest_end in earliest_ends * engine.repeats:
             turn, tiles = tiles % engine.workers, tiles + 1
-            free[turn] = max(free[turn] + engine.tile_seconds, earliest_end)
+            free[turn] = max(free[turn] + seconds, earliest_end)
     return _Played(max(max(free) + engine.last_epilogue, wire.free), engine.computing(tiles))
 
 
-def _wave_seconds(program: Program, engine: Engine) -> float:
+def _in_waves(program: Program, machine: Machine, engine: Engine) -> Engine:
     """A wave stays within few products. Unless they make it square, it reads more from memory."""
     first = next((each.box for each in program.actions if isinstance(each, Product)), None)
     if first is None or not first.area:
-        return engine.tile_seconds
+        return engine
     whole, area = program.problem.whole, engine.workers * engine.height * engine.width
 
     def lines(rows: int, columns: int) -> float:
@@ -240,11 +253,14 @@ def _wave_seconds(program: Program, engine: Engine) -> float:
         return float(height + min(columns, area / height))
 
     extra = lines(max(first.rows, engine.height), first.columns) - lines(whole.rows, whole.columns)
-    return engine.tile_seconds + max(0, extra) * engine.line_seconds
+    engine = engine._replace(tile_seconds=engine.tile_seconds + max(0, extra) * engine.line_seconds)
+    # As many partial sums as the wave sends arrive meanwhile, and are read again.
+    arriving = 2 * min(area, whole.area) * machine.element_size / machine.memory_bandwidth
+    return engine.streaming(first.rows, first.columns, arriving)
 
 
 def _play_reduction(program: Program, machine: Machine, engine: Engine) -> _Played:
-    engine = engine._replace(tile_seconds=_wave_seconds(program, engine))
+    engine = _in_waves(program, machine, engine)
     start, wire = _start(program, machine)
     sums = [action for action in program.actions if isinstance(action, Sum)][::-1]
     unsent = {chunk: chunk.box.area for chunk in program.departures}

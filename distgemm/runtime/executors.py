@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 
 _ADDED_BYTES_PER_SM = 9e9  # a second, by the warps that add while the others multiply
 _SECONDS_PER_REREAD_ELEMENT = 0.8e-15  # for each SM, since few of them leave the memory idle
+_REREADING_BANDWIDTH = 2.8e12  # an H100's, so that a plan suits the slower memory too
+_CACHED_BYTES = 25 << 20  # half of L2, since both halves keep what all SMs read
+# Of the time that a tiling loses alone. It moves more bytes through L2, which transfers use too.
+_SLOW_TILING_INTERFERENCE = 0.25
 _TILINGS_TRIED = 4
 _SPARE_ROWS = 64  # for each rank; fewer seldom change the best tiling
 
@@ -120,13 +124,16 @@ class Fused(Executor):
 
     def options(self, task: Task, setting: Setting, schedule: str, named: bool) -> Iterator[Option]:
         programs, machine, best = _programs(task, schedule), setting.machine(task), math.inf
+        fastest = math.inf
         for config in self.configs(task, setting, next(iter(programs.values()))):
             family = persistent(setting.backend)
-            if family.seconds(config, task.shape(task.problem.whole), setting.sms) > best:
+            alone = family.seconds(config, task.shape(task.problem.whole), setting.sms)
+            if alone > best:
                 break  # it and those after it lose even if they never wait
-            engine = _engine(task, config, setting)
+            engine, fastest = _engine(task, config, setting), min(fastest, alone)
             for chunking, program in programs.items():
                 seconds = predict_fused(program, machine, engine)
+                seconds += _SLOW_TILING_INTERFERENCE * (alone - fastest)
                 if program.pushed and not family.has_spare_warps:  # it pushes before it multiplies
                     pushed = sum(chunk.box.area for chunk in program.copies) * task.element_size
                     seconds += pushed / setting.link.store_bandwidth
@@ -168,7 +175,9 @@ def _engine(task: Task, config: Config, setting: Setting) -> Engine:
     height, width = grid.height, grid.width
     if task.gathers_b:
         height, width = width, height
-    timing = family.timing(config, task.shape(task.problem.whole), sms)
+    timing = family.timing(config, shape := task.shape(task.problem.whole), sms)
+    column_bytes = shape.depth * (1 if task.variant.scaled else 2) * (1 + task.variant.gated)
+    columns = shape.rows if task.gathers_b else sum(shape.columns)
     # Without spare warps, next to nothing is added before the GEMM has ended.
     keeps_up = family.has_spare_warps or task.problem.collective == "gather"
     return Engine(
@@ -180,7 +189,8 @@ def _engine(task: Task, config: Config, setting: Setting) -> Engine:
         timing.last_epilogue,
         timing.slowdown,
         _ADDED_BYTES_PER_SM * sms if keeps_up else 1,
-        _SECONDS_PER_REREAD_ELEMENT * sms * task.shape(task.problem.whole).depth,
+        _SECONDS_PER_REREAD_ELEMENT * sms * shape.depth,
+        column_bytes / _REREADING_BANDWIDTH if columns * column_bytes > _CACHED_BYTES else 0,
     )
 
 

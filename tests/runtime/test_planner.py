@@ -1,15 +1,18 @@
 """The choice of a schedule, which needs no GPU."""
 
 import itertools
+from unittest import mock
 
 import pytest
 
-from distgemm.gemms.hopper.config import Variant
+from distgemm.gemms.hopper.config import Tiling, Variant
+from distgemm.gemms.hopper.tilings import config_for
 from distgemm.runtime import planner
+from distgemm.runtime.executors import Fused
 from distgemm.runtime.task import Setting, Task
 from distgemm.schedules import SCHEDULES
 from distgemm.schedules.cost import NVLINK, Link
-from distgemm.schedules.program import Problem, split
+from distgemm.schedules.program import Chunking, Problem, split
 from tests.ranks import run_python
 
 HOPPER = Setting("hopper", "peer memory", NVLINK, 132)
@@ -92,6 +95,19 @@ def test_few_tokens_take_the_low_latency_kernel(collective):
     assert executors == ["low-latency", "low-latency", "fused"]
     for other in (HOPPER._replace(transport="nccl"), HOPPER._replace(has_inbox=False)):
         assert planner.plan(task(collective, 1), other, "auto").executor != "low-latency"
+
+
+@pytest.mark.parametrize("collective", ["gather", "scatter"])
+def test_thin_tiles_pay_for_reading_a_large_weight_again(collective):
+    """They take four shards of 128 rows one by one, and L2 cannot keep the weight in between."""
+    columns, depth, thin = 132 * 128, 4096, Tiling(128, 128)
+    extents = (depth, columns) if collective == "gather" else (columns, depth)
+    call = Task(Problem(collective, (128,) * 4, extents[0]), extents[1:], Variant())
+    setting = HOPPER._replace(link=Link.nominal(1e15, 0))
+    with mock.patch.object(Fused, "configs", return_value=[config_for(thin, call.fused_variant)]):
+        options = planner.options(call, setting, "rotate" if collective == "gather" else "direct")
+    (whole_blocks,) = (option for option in options if option.chunking == Chunking())
+    assert whole_blocks.seconds > 4 * (2 * columns * depth) / 3.35e12  # an H100's peak
 
 
 def test_a_second_trip_is_taken_where_the_copies_cost_too_much():

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...schedules.cost import longest
 from ...schedules.tiles import TILE_K
 from ...spec.activations import ACTIVATIONS
 from .config import KernelConfig, Tiling, Variant
@@ -66,11 +67,6 @@ def cluster_tile(config: KernelConfig) -> tuple[int, int]:
     """The rows and columns of the result that one cluster computes at a time."""
     tiling = config.tiling
     return tiling.tile_m * tiling.cluster_m, config.output_columns * tiling.cluster_n
-
-
-def longest(*times: Any) -> Any:
-    """A maximum with a soft corner: limits that are close get in each other's way."""
-    return sum([time**8 for time in times]) ** (1 / 8)
 
 
 def _multiplying_clocks(config: KernelConfig, flops: int) -> float:

@@ -297,6 +297,7 @@ class KernelConfig:
             and self._busy_registers + _SPARE_REGISTERS <= self._registers[1]
             and self.accumulators + spare_registers <= self._registers[1]
             and (self.consumers < 3 or self.accumulators <= 96)
+            and not (variant.has_bias and tiling.splits * self.accumulators > 256)  # it would spill
             and not (variant.quantizes and self.output_columns % _SCALE_BLOCK)
             and self.stages >= 3
         )

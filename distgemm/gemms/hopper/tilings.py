@@ -49,11 +49,11 @@ _FP8_TILINGS = (
     *(tiling for tiling in TILINGS if not tiling.pingpong and tiling.tile_m < 192),
     *_WITHOUT_PINGPONG,
 )
-# With scales to wait for as well, these tiles measured faster without a cluster.
+# With scales to wait for as well, two tiles measured faster in these forms.
 _BLOCK_SCALED_TILINGS = (
-    *(tiling for tiling in _FP8_TILINGS if tiling.tile_n not in (160, 224)),
-    Tiling(128, 224),
-    Tiling(128, 160),
+    *(tiling for tiling in _FP8_TILINGS if tiling not in _WITHOUT_PINGPONG),
+    Tiling(128, 192),
+    Tiling(128, 128, 1, 2),
 )
 _SPARSE_TILINGS = (
     Tiling(192, 256, 2),
@@ -79,6 +79,7 @@ CLOSE_FITS = (
     Tiling(128, 96, 2),
     Tiling(128, 128, splits=2),
     Tiling(128, 192),
+    Tiling(128, 192, splits=4),  # for a `b` along N, which TMA loads slowly in narrower tiles
     Tiling(128, 240),
     Tiling(192, 96),
     Tiling(192, 112, 2),

@@ -29,18 +29,18 @@ _GPT_3 = [Layer((4096, 6144, 12288), "gather"), Layer((4096, 12288, 6144), "redu
 _CUTLASS = [Layer((16384, 13312, 16384), "gather")]
 _SQUARE = [Layer((size, size, size), "local") for size in (4096, 8192)]
 
-# The planner's constants were fitted to none of these. The gathers are from Gemma 2 27B,
-# Qwen2.5 14B and OPT 30B, and the reductions from Falcon 40B, GPT-NeoX 20B and BLOOM.
+# The planner's constants were fitted to none of these. The gathers are from Yi 34B, Command R,
+# Phi-3 Medium and Llama 2 13B, and the reductions from Falcon 40B, GPT-NeoX 20B and BLOOM.
 _HELD_OUT = [
-    *(Layer((m, 1024, 4608), "gather") for m in (768, 3072)),
-    *(Layer((m, 9216, 4608), "gather") for m in (512, 1536)),
-    *(Layer((m, 3456, 5120), "gather") for m in (2560, 6144)),
-    *(Layer((m, 2688, 7168), "gather") for m in (1024, 5120)),
+    *(Layer((m, 1152, 7168), "gather") for m in (768, 3072)),
+    *(Layer((m, 5632, 8192), "gather") for m in (512, 1536)),
+    *(Layer((m, 4480, 5120), "gather") for m in (2560, 6144)),
+    *(Layer((m, 1920, 5120), "gather") for m in (1024, 5120)),
     *(Layer((m, 8192, 4096), "reduction") for m in (512, 3072, 6144)),
     *(Layer((m, 6144, 3072), "reduction") for m in (1536, 5120)),
     *(Layer((m, 14336, 7168), "reduction") for m in (512, 2560)),
 ]
-# The first two again, over 4 and 2 ranks, where the tiles make only a wave or two.
+# Gemma 2 27B and Qwen2.5 14B over 4 and 2 ranks, where the tiles make only a wave or two.
 _MIDDLE = [
     Layer((m, n, k), "local")
     for n, k in [

@@ -10,7 +10,7 @@ from ...gemms.hopper import choice
 from ...runtime import planner
 from ...runtime.task import Setting, Task
 from ...schedules import build_programs, nccl, sequential
-from ...schedules.cost import NCCL_SMS, Link, predict_stepwise
+from ...schedules.cost import NCCL_SMS, Link, longest, predict_stepwise
 from ...schedules.program import Problem, number_hosts
 from ..bench.case import Case
 from ..explain import task_of
@@ -106,10 +106,8 @@ def gemm_seconds(case: Case, machine: Description, setting: Setting) -> float:
     m, n, k = case.local()
     flops, traffic = 2 * m * n * k, 2 * (m * k + n * k + m * n)
     modelled_rate = _RATED.flops / _modelled_gemm(_RATED, setting._replace(sms=machine.sms))
-    modelled = choice.longest(flops / modelled_rate, traffic / choice.memory_bandwidth(machine.sms))
-    described = choice.longest(
-        flops / machine.bf16_tflops / 1e12, traffic / machine.memory_gb_per_s / 1e9
-    )
+    modelled = longest(flops / modelled_rate, traffic / choice.memory_bandwidth(machine.sms))
+    described = longest(flops / machine.bf16_tflops / 1e12, traffic / machine.memory_gb_per_s / 1e9)
     return float(_modelled_gemm(case, setting) * described / modelled)
 
 
