@@ -84,7 +84,8 @@ def test_cpu_ranks(case):
     + Job(3, gpus=True).cases("quantized_layers", ["mlps", "linears", "conversions", "mistakes"])
     + Job(2, gpus=True).cases("models", models.CASES)
     + on_two(Job(2, launcher="torch", gpus=True))
-    + on_four(Job(4, launcher="torch", gpus=True)),
+    + on_four(Job(4, launcher="torch", gpus=True))
+    + Job(2, launcher="torch", gpus=True, **LONG).cases("sweep", ["sweep"]),
 )
 def test_gpu_ranks(case):
     case.run()
