@@ -45,7 +45,7 @@ DG_INLINE void run_consumer(const GemmArguments& arguments, Shared& shared, int 
             if constexpr (kWeighsRows) weights.fetch(arguments, tile, team_warp);
         };
         trace_start(team_warp == 0, index, kMultiplying);
-        add_leaves(accumulators[0], [&](int leaf) {
+        add_leaves(accumulators[0], shared.boxes[warp][0], [&](int leaf) {
             auto if_last = [&](Tile current) {
                 if (leaf == kOwnLeaves - 1) late(current);
             };

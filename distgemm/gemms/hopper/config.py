@@ -268,6 +268,8 @@ class KernelConfig:
         fixed = _BARRIER_BYTES + partials + scales * (form == "scaled") + 16 * whole * sends
         room = _SHARED_LIMIT - fixed
         fewest = whole if sends and not self.holds_tile else min(whole, 2)
+        if self.own_leaves > 4:  # the slots also hold a tile of fp32 sums
+            fewest = whole = -(-4 * tiling.tile_n // row_bytes)
         stages = min(_MAX_STAGES, (room - fewest * slot) // stage)
         slots = min(whole, (room - stages * stage) // slot)
         used = stages * stage + slots * slot + fixed
@@ -319,9 +321,12 @@ class KernelConfig:
 
     @property
     def _can_add_leaves(self) -> bool:
-        tiling, leaves = self.tiling, self.variant.leaves
-        fits = self._busy_registers + 48 <= self._registers[1] and self.strips == self.teams == 1
-        return tiling.splits <= leaves and (leaves == 1 or fits)
+        variant = self.variant
+        has_terms = variant.has_bias or variant.c_type or variant.gated or variant.reports_amax
+        fits = self._busy_registers + (48 if has_terms else 32) <= self._registers[1]
+        fits &= self.strips == self.teams == 1
+        fits &= self.own_leaves <= 4 or variant.role != "scatter"  # whose slots are the sender's
+        return self.tiling.splits <= variant.leaves and (variant.leaves == 1 or fits)
 
     def grid(self, clusters: int) -> Grid:
         tile_m, tile_n, cluster_m, cluster_n, splits, *_ = self.tiling

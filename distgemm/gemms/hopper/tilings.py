@@ -114,7 +114,7 @@ CLOSE_FITS = (
     Tiling(256, 96, 2, swapped=True),
 )
 # Sums of leaves leave no registers for the largest tiles, or for taking turns.
-_INVARIANT_TILINGS = (*_WITHOUT_PINGPONG, Tiling(128, 144, 2))
+_INVARIANT_TILINGS = Tiling(128, 192, 2), Tiling(128, 128, 1, 2)
 _TILINGS_BY_FORM = {
     "dense": TILINGS,
     "scaled": _FP8_TILINGS,
