@@ -36,7 +36,7 @@ struct alignas(16) Tile {
 };
 
 // A tile's, or if they come in blocks, one stage's.
-struct alignas(8) Scales {
+struct alignas(16) Scales {
     float rows[kHasScales ? kTileM : 1];
     float columns[kHasScales ? kTileN / kColumnsPerScale : 1];
 };

@@ -63,6 +63,17 @@ struct Barrier {
                      : "memory");
     }
 
+    // The phase then also waits for that many bytes of bulk copies. Call it before arriving.
+    DG_INLINE void expect(u32 bytes) {
+        asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                     : "memory");
+    }
+
+    // The same for this thread's asynchronous words.
+    DG_INLINE void expect_words() {
+        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    }
+
     // Arrives once this thread's asynchronous words and vectors have landed.
     DG_INLINE void arrive_after_words() {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())

@@ -1,6 +1,6 @@
-// The scales of FP8 operands. A warp of their own loads them word by word, so that they may have
-// any strides: a tile's at once, or if they come in blocks, each stage's with it. Rows beyond the
-// last group may have garbage for scales, so they get zeros.
+// The scales of FP8 operands, which may have any strides. A warp of their own loads them: a tile's
+// at once, or if they come in blocks, each stage's with it. Rows beyond the last group may have
+// garbage for scales, so they get zeros.
 #pragma once
 #include "flags.cuh"
 #include "tiles.cuh"
@@ -44,37 +44,96 @@ DG_INLINE void load_tile_scales(const TileWalk& walk, Shared& shared, u32 parity
     shared.scales_filled.arrive_after_words();
 }
 
+// A tile's neighbouring scales, if they lie so that one bulk copy can take a stage's.
+struct ScaleRun {
+    const u8* start;
+    u32 bytes = 0;
+
+    DG_INLINE ScaleRun(bool wanted, const u8* first, int count, i64 stride, i64 block_stride)
+        : start(first) {
+        if (wanted && count > 0 && stride == 4 && (u64(first) | block_stride | 4 * count) % 16 == 0)
+            bytes = 4 * count;
+    }
+
+    DG_INLINE void load(float* target, i64 offset, Barrier& filled) const {
+        constexpr u64 kEvictNormally = 1ull << 60;  // as in distgemm/gemms/hopper/launch.py
+        if (lane() != 0) return;
+        filled.expect(bytes);
+        bulk_load<false>(shared_address(target), start + offset, bytes, filled, kEvictNormally, 0);
+    }
+};
+
+// Each load by a warp slows the tensor cores down by a percent or two, so there are few of them.
 DG_INLINE void load_block_scales(const TileWalk& walk, Shared& shared, Cursor& cursor,
                                  ClusterCoord cta) {
     const GemmArguments& arguments = walk.arguments;
-    const u8* rows[kTileM / 32];
+    const Tile& tile = walk.tile;
+    const Matrix &a = arguments.a_scale, &b = column_scales(arguments, tile, 0);
+    const bool pads = walk.is_padding(), in_bulk = kRole != kGather && !pads;
+    const ScaleRun rows(in_bulk && kIndexed == kUnindexed, a.at(tile.row, 0, tile.batch),
+                        min(kTileM, a.rows - tile.row), a.row_stride, a.column_stride);
+    // Rows past the end may keep stale scales. Columns may not, as an FP8 result's scale sees them.
+    const ScaleRun columns(in_bulk && kNarrowBlocks && !kGated && tile.column + kTileN <= b.columns,
+                           b.at(0, tile.column, tile.batch), kTileN, b.column_stride, b.row_stride);
+    const u8* row_words[kTileM / 32];
 #pragma unroll
     for (int i = 0; i < kTileM / 32; ++i)
-        rows[i] = row_scale(arguments, walk.tile, 32 * i + lane());
-    const u8* column = column_scale(arguments, walk.tile, lane());
-    const i64 column_step = column_scales(arguments, walk.tile, lane()).row_stride;
-#pragma unroll 1
-    for (int step = 0; step < walk.steps(); ++step, cursor.advance()) {
-        const u32 block =
-            min(u32(walk.block_at(step * kSplits + cta.split)), u32(arguments.k_blocks - 1));
+        row_words[i] = row_scale(arguments, tile, 32 * i + lane());
+    auto block_of = [&](int step) {
+        return min(u32(walk.block_at(step * kSplits + cta.split)), u32(arguments.k_blocks - 1));
+    };
+
+    auto column_word = [&](int index, u32 block) {
+        return column_scale(arguments, tile, index) +
+               block * column_scales(arguments, tile, index).row_stride;
+    };
+
+    // `store_wide(columns)` writes a wide block's scales.
+    auto fill_stage = [&](u32 block, auto store_wide) {
         Scales& scales = shared.scales[cursor.stage];
+        Barrier& filled = shared.stage_filled[cursor.stage];
         shared.stage_emptied[cursor.stage].wait(cursor.parity ^ 1);
+        if (rows.bytes) {
+            rows.load(scales.rows, block * a.column_stride, filled);
+        } else {
 #pragma unroll
-        for (int i = 0; i < kTileM / 32; ++i)
-            load_word_async(&scales.rows[32 * i + lane()],
-                            rows[i] + block * arguments.a_scale.column_stride, walk.is_padding());
-        if constexpr (kNarrowBlocks) {
+            for (int i = 0; i < kTileM / 32; ++i)
+                load_word_async(&scales.rows[32 * i + lane()],
+                                row_words[i] + block * a.column_stride, pads);
+        }
+        if constexpr (kWideBlocks) {
+            store_wide(scales.columns);
+        } else if (columns.bytes) {
+            columns.load(scales.columns, block * b.row_stride, filled);
+        } else {
 #pragma unroll 2
             for (int i = lane(); i < kColumnScales; i += 32)
-                load_word_async(&scales.columns[i],
-                                column_scale(arguments, walk.tile, i) +
-                                    block * column_scales(arguments, walk.tile, i).row_stride,
-                                walk.is_padding());
-        } else if (lane() < kColumnScales) {
-            load_word_async(&scales.columns[lane()], column + block * column_step,
-                            walk.is_padding());
+                load_word_async(&scales.columns[i], column_word(i, block), pads);
         }
-        shared.stage_filled[cursor.stage].arrive_after_words();
+        if (!rows.bytes || (kNarrowBlocks && !columns.bytes)) filled.expect_words();
+        filled.arrive();
+        cursor.advance();
+    };
+
+    // Wide blocks have few scales, so one load fetches those of a batch of steps, a batch ahead.
+    constexpr int kBatch = kWideBlocks ? 32 / kColumnScales : 1;
+    auto fetch = [&](int first) {
+        int own = lane();
+        asm volatile("" : "+r"(own));  // or what follows from it would hold registers throughout
+        const u8* word = column_word(own % kColumnScales, block_of(first + own / kColumnScales));
+        return kWideBlocks && !pads ? __ldcg(reinterpret_cast<const float*>(word)) : 0;
+    };
+    float next = fetch(0);
+#pragma unroll 1
+    for (int first = 0; first < walk.steps(); first += kBatch) {
+        const float fetched = next;
+        next = fetch(first + kBatch);
+#pragma unroll 1
+        for (int step = first; step < min(first + kBatch, walk.steps()); ++step)
+            fill_stage(block_of(step), [&](float* scales) {
+                const u32 index = lane() - (step - first) * kColumnScales;
+                if (index < kColumnScales) scales[index] = fetched;
+            });
     }
 }
 

@@ -13,6 +13,7 @@ from distgemm.spec.leaves import Leaves
 from distgemm.spec.matrices import Matrices
 from tests.encoded import encode
 from tests.exact import Numbers
+from tests.ops.test_fp8 import in_lines
 from tests.ops.test_gemm import assert_rounded, transposed
 
 pytestmark = pytest.mark.gpu
@@ -70,7 +71,8 @@ def operands_of(numbers, form, count=1, depth=K, batches=(), size=(M, N)):
         values = [weight.blocks.as_strided(weight.shape, (0, 0)) for weight in values]
     else:
         named = [("b_scale", b.scale) for b in bs]
-        encoding = encode_scales(EagerFrame(numbers.device), a.values, values, a.scale, named)
+        scale = transposed(a.scale)  # as `quantize` lays them out
+        encoding = encode_scales(EagerFrame(numbers.device), a.values, values, scale, named)
     return a.values, values, encoding, products
 
 
@@ -96,6 +98,17 @@ def test_shares_that_lie_past_the_end(numbers, form):
     for rows, columns in [(1, 8), (65, 72), (130, 264)]:
         a, bs, encoding, (expected,) = operands_of(numbers, form, size=(rows, columns))
         check_tilings(a, bs, Epilogue(encoding=encoding), expected)
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+@pytest.mark.parametrize(("rows", "along_rows"), [(M, True), (M - 2, True), (M, False)])
+def test_block_scales_in_any_layout(numbers, narrow, rows, along_rows):
+    """Only aligned neighbours take a bulk copy. K is long enough for several batches of scales."""
+    a = encode(numbers, "block", rows, 4400)
+    b = in_lines(numbers, N, 4400) if narrow else encode(numbers, "block", N, 4400, is_weight=True)
+    scales = (transposed(a.scale), b.scale.contiguous()) if along_rows else (a.scale, b.scale)
+    encoding = Encoding(scales[0], scales[1:], blocked=True, scales_columns=narrow)
+    check_tilings(a.values, [b.values], Epilogue(encoding=encoding), a.dense @ b.dense)
 
 
 @FORMS
