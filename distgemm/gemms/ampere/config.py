@@ -12,8 +12,9 @@ from ..hopper.config import Tiling, Variant
 THREADS = 256
 _MOST_STAGES = 4
 
-# Each tiling's share of the tensor cores' rate. Smaller tiles wait for shared memory.
-_EFFICIENCIES = {Tiling(128, 256): 0.85, Tiling(192, 128): 0.78, Tiling(128, 128): 0.68}
+# Each tiling's share of the tensor cores' rate. Small tiles wait for shared memory, and the
+# largest leaves no registers to load ahead. Their ratios were measured on an H100.
+_EFFICIENCIES = {Tiling(128, 256): 0.7, Tiling(192, 128): 0.78, Tiling(128, 128): 0.68}
 TILINGS = tuple(_EFFICIENCIES)
 
 # An A100's data sheet, for each SM. The rates are rough, because they only rank plans.
