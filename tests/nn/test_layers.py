@@ -88,7 +88,7 @@ def test_cpu_ranks(case):
     + Job(2, launcher="torch", gpus=True, **LONG).cases("sweep", ["sweep"]),
 )
 def test_gpu_ranks(case):
-    case.run()
+    print(*case.run()[:1])
 
 
 @pytest.fixture(scope="module")

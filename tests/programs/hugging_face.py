@@ -319,14 +319,18 @@ def fine_tuning(group, numbers):
     loaded = LOAD(base, dtype=torch.float32).to(group.device)
     with torch.no_grad():
         untuned = loaded(tokens, labels=tokens)
-        tuned = peft.PeftModel.from_pretrained(loaded, folder)(tokens, labels=tokens)
+        reloaded = peft.PeftModel.from_pretrained(loaded, folder)
+        tuned = reloaded(tokens, labels=tokens)
         sharded = trainers[0].model.eval()(tokens).logits
+        exact = reloaded.double()(tokens).logits
     assert tuned.loss < untuned.loss
-    error, largest = (sharded - tuned.logits).abs().max(), tuned.logits.abs().max()
+    # Pythia magnifies fp32's rounding, so one process's own error is the measure.
+    error, usual = ((logits - exact).abs().max() for logits in (sharded, tuned.logits))
     print(
-        f"loss {untuned.loss:.2f} to {tuned.loss:.2f}; logits off by {error:.1e} of {largest:.1e}"
+        f"loss {untuned.loss:.2f} to {tuned.loss:.2f}; logits up to {exact.abs().max():.1e} "
+        f"are off by {error:.1e}, and one process's by {usual:.1e}"
     )
-    assert error < 1e-4 * largest
+    assert error < 4 * usual + 1e-6 * exact.abs().max()
 
 
 CASES = [
