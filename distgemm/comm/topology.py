@@ -12,7 +12,7 @@ from ..launch.hosts import host_id
 from ..schedules.program import number_hosts
 
 # Copies within one GPU run as kernels, so ranks that share it leave them some SMs.
-_SMS_FOR_COPIES = 20
+SMS_FOR_COPIES = 4
 # The settings that tell NCCL to use no peer access.
 _NO_PEER_ACCESS = {"NCCL_P2P_DISABLE": ("1",), "NCCL_P2P_LEVEL": ("LOC", "0")}
 
@@ -114,7 +114,7 @@ class Topology:
             max(self.gpus.count(gpu) for gpu in self.gpus),
             -(-(launched_size() or 0) // len(set(self.gpus))),
         )
-        return max(2, (sms - _SMS_FOR_COPIES) // sharers // 2 * 2)
+        return max(2, (sms - SMS_FOR_COPIES) // sharers // 2 * 2)
 
 
 def _describe(site: Site) -> str:

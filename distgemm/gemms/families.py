@@ -23,7 +23,12 @@ _Config = TypeVar("_Config", KernelConfig, AmpereConfig)
 
 
 class Family(ABC):
+    """If it is `crowded`, its estimates allow for other ranks on the same GPU."""
+
     launch_seconds = 2.5e-6
+
+    def __init__(self, *, crowded: bool = False) -> None:
+        self.crowded = crowded
 
     def lacks(self, variant: Variant) -> str | None:
         """What such a call needs that this family does not have, if anything."""
@@ -34,7 +39,7 @@ class Family(ABC):
         return []
 
     def memory_bandwidth(self, sms: int) -> float:
-        return choice.memory_bandwidth(sms)
+        return choice.memory_bandwidth(sms, self.crowded)
 
     @abstractmethod
     def estimate(self, variant: Variant, shape: Shape, sms: int) -> float:
@@ -98,10 +103,10 @@ class Hopper(Persistent[KernelConfig]):
         return config_for(tiling, variant)
 
     def timing(self, config: KernelConfig, shape: Shape, sms: int) -> Timing:
-        return choice.timing(config, shape, sms)
+        return choice.timing(config, shape, sms, self.crowded)
 
     def seconds(self, config: KernelConfig, shape: Shape, sms: int) -> float:
-        return choice.estimate(config, shape, sms)
+        return choice.estimate(config, shape, sms, self.crowded)
 
     def describe(self, config: KernelConfig, matrices: "Matrices") -> "Launch":
         from .hopper import launch
@@ -114,11 +119,11 @@ class Hopper(Persistent[KernelConfig]):
         return launch.size_grid(gemm, config, gpu, sms)
 
     def configs(self, variant: Variant, shape: Shape, sms: int) -> list[KernelConfig]:
-        return choice.ranked(variant, shape, sms)
+        return choice.ranked(variant, shape, sms, crowded=self.crowded)
 
     @functools.lru_cache(maxsize=64)  # noqa: B019
     def estimate(self, variant: Variant, shape: Shape, sms: int) -> float:
-        return choice.estimate(self.configs(variant, shape, sms)[0], shape, sms)
+        return self.seconds(self.configs(variant, shape, sms)[0], shape, sms)
 
     def _quantizes(self, sms: int, matrices: "Matrices") -> bool:
         """A tile must hold whole blocks, which with few rows leaves too many SMs idle."""
@@ -226,10 +231,10 @@ FAMILIES: dict[str, Family] = {
     "portable": Library(),
     "cpu": CpuLibrary(),
 }
+CROWDED = {name: type(family)(crowded=True) for name, family in FAMILIES.items()}
 
 
-def persistent(backend: str) -> Persistent[Any]:
-    family = FAMILIES[backend]
+def persistent(family: Family) -> Persistent[Any]:
     assert isinstance(family, Persistent)
     return family
 

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..gemms.families import Config, persistent
+from ..gemms.families import FAMILIES, Config, persistent
 from ..gemms.hopper import choice
 from ..schedules import SCHEDULES, build_programs, inbox, nccl
 from ..schedules.cost import Engine, predict_fused, predict_stepwise
@@ -26,7 +26,7 @@ _SECONDS_PER_REREAD_ELEMENT = 0.8e-15  # for each SM, since few of them leave th
 _REREADING_BANDWIDTH = 2.8e12  # an H100's, so that a plan suits the slower memory too
 _CACHED_BYTES = 25 << 20  # half of L2, since both halves keep what all SMs read
 # Of the time that a tiling loses alone. It moves more bytes through L2, which transfers use too.
-_SLOW_TILING_INTERFERENCE = 0.25
+_SLOW_TILING_INTERFERENCE, _SLOW_TILING_BESIDE_PUSHES = 0.25, 1
 _TILINGS_TRIED = 4
 _SPARE_ROWS = 64  # for each rank; fewer seldom change the best tiling
 
@@ -126,14 +126,15 @@ class Fused(Executor):
         programs, machine, best = _programs(task, schedule), setting.machine(task), math.inf
         fastest = math.inf
         for config in self.configs(task, setting, next(iter(programs.values()))):
-            family = persistent(setting.backend)
+            family = persistent(setting.family)
             alone = family.seconds(config, task.shape(task.problem.whole), setting.sms)
             if alone > best:
                 break  # it and those after it lose even if they never wait
             engine, fastest = _engine(task, config, setting), min(fastest, alone)
             for chunking, program in programs.items():
                 seconds = predict_fused(program, machine, engine)
-                seconds += _SLOW_TILING_INTERFERENCE * (alone - fastest)
+                share = _SLOW_TILING_BESIDE_PUSHES if program.pushed else _SLOW_TILING_INTERFERENCE
+                seconds += share * (alone - fastest)
                 if program.pushed and not family.has_spare_warps:  # it pushes before it multiplies
                     pushed = sum(chunk.box.area for chunk in program.copies) * task.element_size
                     seconds += pushed / setting.link.store_bandwidth
@@ -153,7 +154,7 @@ class Fused(Executor):
 
         def refitted(option: Option) -> Option:
             assert option.kernel is not None
-            family = persistent(setting.backend)
+            family = persistent(setting.family)
             config = family.config(option.kernel, task.fused_variant)
             times = [family.seconds(config, shape, setting.sms) for shape in (exact, rounded)]
             return option._replace(seconds=option.seconds * times[0] / times[1])
@@ -164,13 +165,13 @@ class Fused(Executor):
         from . import fused
 
         assert binding.plan.kernel is not None
-        round, family = binding.open(), persistent(binding.plan.backend)
+        round, family = binding.open(), persistent(FAMILIES[binding.plan.backend])
         fused.bind(binding.frame, round, binding.plan.kernel, matrices, family)
         return round
 
 
 def _engine(task: Task, config: Config, setting: Setting) -> Engine:
-    family, sms = persistent(setting.backend), setting.sms
+    family, sms = persistent(setting.family), setting.sms
     grid = config.grid(choice.cluster_count(config.tiling, sms))
     height, width = grid.height, grid.width
     if task.gathers_b:

@@ -39,9 +39,7 @@ _groups = weakref.WeakValueDictionary[int, "Group"]()
 class Group:
     """The ranks that share a matrix multiplication. `distgemm.init` makes one."""
 
-    def __init__(
-        self, runtime: Runtime, *, shares_gpus: bool = False, invariant: bool = False
-    ) -> None:
+    def __init__(self, runtime: Runtime, *, invariant: bool = False) -> None:
         self.invariant = invariant  # the default of its operations
         self.rank: int = runtime.transport.rank
         self.size: int = runtime.transport.size
@@ -50,7 +48,6 @@ class Group:
         self._open_runtime: Runtime | None = runtime
         _groups[id(self)] = self
         self._last_plan: Plan | None = None
-        self._shares_gpus = shares_gpus
         atexit.register(self._close_at_exit)
         if self.size > 1:
             leaving.in_use.add(runtime.transport)
@@ -73,10 +70,8 @@ class Group:
         """A torch DeviceMesh of these ranks. All ranks must ask for it the first time."""
         from ..launch.mesh import device_mesh
 
-        agreement = self.runtime.agreement
-        return device_mesh(
-            agreement.world, self.device.type, agreement.timeout, shared_gpu=self._shares_gpus
-        )
+        agreement, shared = self.runtime.agreement, self.runtime.shares_gpus
+        return device_mesh(agreement.world, self.device.type, agreement.timeout, shared_gpu=shared)
 
     def split(self, extent: int) -> list[int]:
         """Per-rank sizes by DTensor's rule: 5 over 4 ranks is [2, 2, 1, 0]."""
@@ -187,7 +182,7 @@ def init(
         except launch.LaunchError as error:
             raise DistGemmError(f"init: {error}") from error
         undo.pop_all()
-    return Group(runtime, shares_gpus=topology.shares_gpus, invariant=invariant)
+    return Group(runtime, invariant=invariant)
 
 
 def _survey(
@@ -233,7 +228,7 @@ def _connect(
     transport, link, network, remark = connect_gpus(agreement, topology, device)
     best = "hopper" if topology.all_hopper else "portable"
     runtime = Runtime(transport, link, backend or best, named=backend is not None, remark=remark)
-    runtime.network = network
+    runtime.network, runtime.shares_gpus = network, topology.shares_gpus
     if backend is None and not topology.all_hopper:
         runtime.ampere_rows = verdicts.recall(transport, topology.gpus)
     return runtime

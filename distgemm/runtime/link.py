@@ -15,6 +15,7 @@ from ..comm.device import DeviceTransport
 from ..comm.link_check import COLUMNS, FEW_ROWS, only_gather, open_round
 from ..comm.transport import Round
 from ..cuda.jit import cache_directory
+from ..gemms.families import HOPPER
 from ..gemms.hopper.tilings import LARGEST_SENT_TILING
 from ..schedules.cost import Link
 from ..schedules.program import Builder, Copy, Problem, ranks_by_host
@@ -116,6 +117,9 @@ def measure_link(transport: DeviceTransport, *, stores: bool, across: bool = Fal
     if not stores:
         return link
     bare, whole = _time_stores(transport, FEW_ROWS), _time_stores(transport, rows)
+    # The sum that follows is no part of the link's time, and plans count it themselves.
+    added = (rows - FEW_ROWS) * _ROW_BYTES * (transport.size + 1)
+    whole -= added / HOPPER.memory_bandwidth(transport.sms) / hops
     return link._replace(
         store_bandwidth=(rows - FEW_ROWS) * _ROW_BYTES / max(whole - bare, whole / 10),
         store_latency=max(link.store_latency, bare - _ROUND_SECONDS / hops),

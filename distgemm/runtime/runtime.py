@@ -123,6 +123,7 @@ class Runtime:
         self.transport, self.agreement, self.link = transport, transport.agreement, link
         self.backend, self.named, self.remark = backend, named, remark
         self.network: Link | None = None  # between hosts, if `link` is only within one
+        self.shares_gpus = False
         # By collective: the rows from which `distgemm doctor` has seen the Ampere kernel win.
         self.ampere_rows: Mapping[str, int] = {}
         self.last_plan: Plan | None = None
@@ -259,7 +260,9 @@ class Runtime:
         remarks = [reason]
         has_inbox = self.transport.inbox_bytes > 0
         setting = Setting(backend, self.transport.name, self.link, agreed.sms, has_inbox)
-        setting = setting._replace(network=self.network, hosts=self.transport.hosts)
+        setting = setting._replace(
+            network=self.network, hosts=self.transport.hosts, shares_gpus=self.shares_gpus
+        )
         if schedule == nccl.NAME and not setting.has_nccl:
             raise ValueError(
                 f"schedule 'nccl' needs a group that uses NCCL, but this one uses "

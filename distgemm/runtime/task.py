@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..gemms.families import FAMILIES, Family
+from ..gemms.families import CROWDED, FAMILIES, Family
 from ..gemms.hopper.choice import Shape
 from ..gemms.hopper.config import Tiling, Variant
 from ..schedules.cost import Link, Machine
@@ -72,10 +72,11 @@ class Setting(NamedTuple):
     has_inbox: bool = True  # if its kernels reach the peers at all
     network: Link | None = None  # between hosts, if `link` is only within one
     hosts: tuple[int, ...] = ()  # as in a Problem
+    shares_gpus: bool = False
 
     @property
     def family(self) -> Family:
-        return FAMILIES[self.backend]
+        return (CROWDED if self.shares_gpus else FAMILIES)[self.backend]
 
     @property
     def has_nccl(self) -> bool:

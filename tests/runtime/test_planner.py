@@ -117,3 +117,14 @@ def test_a_second_trip_is_taken_where_the_copies_cost_too_much():
 
     assert [schedule(1), schedule(32)] == ["one-shot", "two-shot"]
     assert schedule(1, Link.nominal(25e9, 5e-6)) == "two-shot"
+
+
+@pytest.mark.parametrize("collective", SCHEDULES)
+def test_ranks_that_share_a_gpu_take_large_tiles_in_one_launch(collective):
+    """They share its memory and power too, which a few SMs alone would never exhaust."""
+    large = Task(Problem(collective, split(6144, 4), 10240), (4096,), Variant())
+    shared = HOPPER._replace(sms=32, shares_gpus=True)
+    plan, alone = (planner.plan(large, s, "auto") for s in (shared, HOPPER._replace(sms=32)))
+    assert plan.executor == "fused"
+    assert plan.kernel.tile_m * plan.kernel.tile_n >= 128 * 224
+    assert plan.predicted_seconds > 1.05 * alone.predicted_seconds

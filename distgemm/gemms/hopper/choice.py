@@ -3,6 +3,8 @@
 A GEMM takes about the longest of three times: its busiest SM's at full clock, that of streaming its
 operands from memory, and that in which the power limit supplies its energy. Small tiles can also
 run into L2's bandwidth, or wait for memory. The constants were fitted to timings on an H200.
+
+A GPU is `crowded` if other kernels use the SMs that this one leaves.
 """
 
 import functools
@@ -55,8 +57,13 @@ class Shape(NamedTuple):
     batches: int = 1
 
 
-def memory_bandwidth(sms: int) -> float:
-    return min(_COPYING_BANDWIDTH, sms * _LOADED_BYTES_PER_CLOCK * _CLOCK)
+def _supply(sms: int, crowded: bool) -> float:
+    """The kernel's share of the GPU's power and bandwidth."""
+    return min(1, sms / 132) if crowded else 1
+
+
+def memory_bandwidth(sms: int, crowded: bool = False) -> float:
+    return min(_COPYING_BANDWIDTH * _supply(sms, crowded), sms * _LOADED_BYTES_PER_CLOCK * _CLOCK)
 
 
 def cluster_count(tiling: Tiling, sms: int) -> int:
@@ -169,9 +176,10 @@ class Timing(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _timings(variant: Variant, shape: Shape, sms: int) -> Timing:
+def _timings(variant: Variant, shape: Shape, sms: int, crowded: bool) -> Timing:
     """Of all the variant's configurations."""
-    each, share = _traits(variant), min(1, sms / 132)
+    each, supply = _traits(variant), _supply(sms, crowded)
+    share = min(1, sms / 132) / supply  # of the SMs that are busy
     first, *others = shape.columns
     if not (shape.rows and any(shape.columns) and shape.batches):
         none = np.zeros(len(each.size))
@@ -208,19 +216,19 @@ def _timings(variant: Variant, shape: Shape, sms: int) -> Timing:
     all_steps = 2 * TILE_K * shape.rows + variant.b_bytes_per_column * all_columns
     traffic = shape.depth / variant.tile_k * all_steps + 2 * shape.rows * all_columns
     traffic *= shape.batches
-    powering = ctas * steps * each.step_energy + busiest_sm * (_PER_BUSY_SECOND * share)
-    powering += traffic * _PER_MEMORY_BYTE
+    powering = (ctas * steps * each.step_energy + traffic * _PER_MEMORY_BYTE) / supply
+    powering += busiest_sm * (_PER_BUSY_SECOND * share)
     idling = np.maximum(1, waves * alone * (sms * _SATURATING_SHARE) / ctas)
-    unlimited = longest(busiest_sm, idling * (traffic / _MEMORY_BANDWIDTH))
+    unlimited = longest(busiest_sm, idling * (traffic / _MEMORY_BANDWIDTH / supply))
     # A single wave reads each K block at one time, and has not been seen to reach this limit.
-    from_l2 = (waves > 1) * ctas * steps * each.fetched / _L2_BANDWIDTH
+    from_l2 = (waves > 1) * ctas * steps * each.fetched / (_L2_BANDWIDTH * supply)
     total = np.maximum(longest(unlimited, powering), from_l2) + each.pairs_weights * _PAIR_SECONDS
     return Timing(total, tile * unlimited / busiest_sm, last_epilogue, total / unlimited)
 
 
-def timing(config: KernelConfig, shape: Shape, sms: int) -> Timing:
+def timing(config: KernelConfig, shape: Shape, sms: int, crowded: bool = False) -> Timing:
     index = _places(config.variant)[config.tiling]
-    return Timing(*[part.item(index) for part in _timings(config.variant, shape, sms)])
+    return Timing(*[part.item(index) for part in _timings(config.variant, shape, sms, crowded)])
 
 
 @functools.cache
@@ -228,24 +236,25 @@ def _places(variant: Variant) -> dict[Tiling, int]:
     return {config.tiling: index for index, config in enumerate(configs_for(variant))}
 
 
-def estimate(config: KernelConfig, shape: Shape, sms: int) -> float:
+def estimate(config: KernelConfig, shape: Shape, sms: int, crowded: bool = False) -> float:
     """Seconds for the whole GEMM."""
-    return float(_LAUNCH_SECONDS + timing(config, shape, sms).total)
+    return float(_LAUNCH_SECONDS + timing(config, shape, sms, crowded).total)
 
 
 @functools.lru_cache(maxsize=256)
 def ranked(
     variant: Variant, shape: Shape, sms: int, *, crowded: bool = False
 ) -> list[KernelConfig]:
-    """The configurations that can run, fastest first.
-
-    On a `crowded` GPU another kernel's blocks break up the pairs of SMs that clusters need.
-    """
+    """The configurations that can run, fastest first."""
     each, configs = _traits(variant), configs_for(variant)
-    fits = each.size == 1 if crowded else sms * each.sms_in_clusters >= 132 * each.size
+    fits = sms * each.sms_in_clusters >= 132 * each.size
+    # Foreign blocks break up the pairs of SMs that clusters need. A fused kernel is crowded only by
+    # other ranks' like it.
+    if crowded and variant.role == "local":
+        fits = each.size == 1
     if shape.rows not in CLOSE_FIT_ROWS:
         fits &= each.is_close_fit == 0
     if len(shape.columns) > 1:
         fits &= each.swapped == 0
-    order = _timings(variant, shape, sms).total.argsort(kind="stable")
+    order = _timings(variant, shape, sms, crowded).total.argsort(kind="stable")
     return [configs[index] for index in order[fits[order]].tolist()]

@@ -48,9 +48,9 @@ def open_bench(ranks: int, effort: Effort, rig: str | None, backend: str | None)
     """`ranks` is how many a rig imitates. Otherwise they are the launcher's."""
     with contextlib.ExitStack() as stack:
         group = stack.enter_context(_open_group(ranks, rig, backend))
-        if rig == "mps" and not group._shares_gpus:
+        if rig == "mps" and not group.runtime.shares_gpus:
             raise ValueError("--rig mps needs several ranks on one GPU; leave --rig out")
-        rig = rig or ("mps" if group._shares_gpus else "none")
+        rig = rig or ("mps" if group.runtime.shares_gpus else "none")
         communicator = None
         if group.device.type == "cuda" and rig in ("none", "mps"):
             stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))  # type: ignore[no-untyped-call]

@@ -34,10 +34,10 @@ def _could_deadlock(data: Data) -> bool:
 
 def contenders(data: Data, group: Group) -> dict[str, Contender]:
     """All ranks call. Where torch refuses on any rank, there are none, and a note says why."""
-    if group._shares_gpus and _could_deadlock(data):
+    if group.runtime.shares_gpus and _could_deadlock(data):
         data.notes.append("torch's all-reduce could deadlock with so many ranks on one GPU")
         return {}
-    if group._shares_gpus:
+    if group.runtime.shares_gpus:
         os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
         os.environ["TORCH_SYMM_MEM_DISABLE_MULTICAST"] = "1"
     found, problem = {}, None
