@@ -9,8 +9,10 @@ from ..gemms.quantization import quantize
 from ..runtime.group import Group
 from ..spec.dtypes import is_fp8
 from ..spec.epilogue import activate
+from ..spec.quantized import Quantized
 from ..spec.spec import Spec
 from . import routed_gemm
+from .routed_gemm import Operand
 from .routing import Routes
 
 Tensors = Sequence[torch.Tensor]
@@ -41,6 +43,13 @@ class Experts(NamedTuple):
         is_joined = isinstance(self.activation, str) and len(tensors) == 1
         return tensors[0].tensor_split(2, 1) if is_joined else tensors
 
+    def as_bs(self) -> Sequence[Operand]:
+        """The inward panels, and then `down`."""
+        bs = [weight.mT for weight in [*self.panels(self.inward), self.down]]
+        if len(self.scales) == 0:
+            return bs
+        return [Quantized(b, scale) for b, scale in zip(bs, self.scales, strict=True)]
+
     def activate(self, products: Tensors) -> torch.Tensor:
         if isinstance(self.activation, str):
             return activate(self.activation, products[0]) * products[1]
@@ -64,7 +73,12 @@ class Mlps:
         self._experts, self._routes, self._group, self._record = experts, routes, group, record
 
     def _multiply(
-        self, a: torch.Tensor, bs: Tensors, keeps: bool = False, tokens: str = "", **keywords: Any
+        self,
+        a: Operand,
+        bs: Sequence[Operand],
+        keeps: bool = False,
+        tokens: str = "",
+        **keywords: Any,
     ) -> Tensors:
         """As `routed_gemm.multiply`."""
         experts, routes = self._experts, self._routes
@@ -73,9 +87,10 @@ class Mlps:
             return routed_gemm.multiply(
                 a, bs, routes, self._group, keeps=keeps, tokens=tokens, share=share, **keywords
             )
-        if tokens and experts.scales:
-            a = routes.spread(a.view(torch.uint8)).view(a.dtype)
-            keywords["a_scale"] = routes.spread_scales(keywords["a_scale"])
+        if isinstance(a, Quantized):
+            if tokens:
+                values = routes.spread(a.values.view(torch.uint8)).view(a.values.dtype)
+                a = Quantized(values, routes.spread_scales(a.scale))
         elif tokens:
             a = routes.spread(a)
         return self._record(*routed_gemm.described(a, bs, routes, keeps, keywords), None)
@@ -86,19 +101,15 @@ class Mlps:
         every = torch.arange(len(self._experts.down), dtype=own.dtype, device=own.device)
         return (own[:, None] == every).to(dtype)
 
-    def _operand(self, x: torch.Tensor) -> tuple[torch.Tensor, dict[str, Any]]:
-        """The tokens as they are multiplied, and the keywords of their inward product."""
+    def _operand(self, x: torch.Tensor) -> Operand:
+        """Rows as they are multiplied."""
         experts = self._experts
-        if not experts.scales:
-            return x.to(experts.down.dtype), {}
-        values, scales = quantize(x, experts.input_scaling)
-        return values, {"a_scale": scales, "b_scale": experts.scales[:-1], "out_dtype": x.dtype}
+        return quantize(x, experts.input_scaling) if experts.scales else x.to(experts.down.dtype)
 
-    def _inward(self, tokens: torch.Tensor, keeps: bool = False, **keywords: Any) -> Tensors:
-        bs = [weight.mT for weight in self._experts.panels(self._experts.inward)]
-        return self._multiply(tokens, bs, keeps, "a", **keywords)
+    def _inward(self, tokens: Operand, keeps: bool = False, **keywords: Any) -> Tensors:
+        return self._multiply(tokens, self._experts.as_bs()[:-1], keeps, "a", **keywords)
 
-    def _products(self, tokens: torch.Tensor, **keywords: Any) -> Tensors:
+    def _products(self, tokens: Operand, **keywords: Any) -> Tensors:
         experts, products = self._experts, self._inward(tokens, **keywords)
         if not experts.inward_biases:
             return products
@@ -111,7 +122,8 @@ class Mlps:
     ) -> tuple[torch.Tensor, Tensors]:
         """The result, and with `keeps` the inward products."""
         experts = self._experts
-        tokens, keywords = self._operand(x)
+        tokens = self._operand(x)
+        keywords: dict[str, Any] = {"out_dtype": x.dtype} if experts.scales else {}
         weighs = self._record is None and routed_gemm.can_weigh(x.dtype, experts.down.dtype)
         # The first epilogue has fewer columns to weigh, if the activation is its own.
         weighing = {"weights": weights} if weighs else {}
@@ -119,19 +131,19 @@ class Mlps:
             keywords |= {"activation": experts.activation, **weighing}
             # An epilogue rounds FP8 products to bf16, so only then are the bits the same.
             if experts.input_scaling == "1x128" and x.dtype == torch.bfloat16:
-                keywords["out_dtype"] = tokens.dtype
+                keywords["out_dtype"] = torch.float8_e4m3fn
             features, *products = self._inward(tokens, keeps, **keywords)
             keywords = {"out_dtype": x.dtype}
         else:
             products = [*self._products(tokens, **keywords)]
             features = experts.activate(products)
             keywords = {"out_dtype": x.dtype, **weighing}
+        operand: Operand = features
         if is_fp8(features.dtype):
-            keywords |= {"a_scale": products.pop(), "b_scale": experts.scales[-1:]}
+            operand = Quantized(features, products.pop())
         elif experts.scales:
-            features, keywords["a_scale"] = quantize(features, experts.input_scaling)
-            keywords["b_scale"] = experts.scales[-1:]
-        (results,) = self._multiply(features, [experts.down.mT], **keywords)
+            operand = self._operand(features)
+        (results,) = self._multiply(operand, experts.as_bs()[-1:], **keywords)
         return self._routes.collect(results, None if weighs else weights), products if keeps else ()
 
     def _gradient_of(self, weight: torch.Tensor, tokens: torch.Tensor, rows: torch.Tensor) -> Any:
@@ -167,7 +179,7 @@ class Mlps:
         """The gradients of `x` and `weights`, and of down, the inward weights and their biases."""
         experts, routes = self._experts, self._routes
         inward, biases = experts.inward, experts.inward_biases
-        tokens, grad = self._operand(x)[0], self._operand(grad)[0]
+        tokens, grad = x.to(experts.down.dtype), grad.to(experts.down.dtype)
         (of_features,) = self._multiply(grad, [experts.down], tokens="a")
         features, joined, of_weights = self._through_activation(
             of_features, kept or self._products(tokens), weights

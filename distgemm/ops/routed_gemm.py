@@ -12,11 +12,13 @@ from ..spec.dtypes import name_of
 from ..spec.encoding import Indexed
 from ..spec.frame import Frame
 from ..spec.matrices import Matrices
+from ..spec.quantized import Quantized, unpack
 from ..spec.spec import Spec, describe
 from .local import GroupedGemm
 from .routing import Routes
 
 Tensors = Sequence[torch.Tensor]
+Operand = torch.Tensor | Quantized
 
 
 class _RoutedGemm(GroupedGemm):
@@ -63,8 +65,8 @@ def can_weigh(*dtypes: torch.dtype) -> bool:
 
 
 def described(
-    a: torch.Tensor,
-    bs: Tensors,
+    a: Operand,
+    bs: Sequence[Operand],
     routes: Routes,
     keeps: bool,
     keywords: dict[str, Any],
@@ -72,14 +74,14 @@ def described(
 ) -> tuple[Spec, list[torch.Tensor]]:
     """Without `others` it is a call of the public `grouped_gemm`."""
     b, options = bs if len(bs) > 1 else bs[0], {"return_preactivations": keeps}
-    if "b_scale" in keywords and len(bs) == 1:
-        (keywords["b_scale"],) = keywords["b_scale"]
+    if isinstance(a, Quantized):
+        a, b, keywords = unpack(a, b, keywords)
     return describe("grouped_gemm", a, b, keywords, options, [("offs", routes.ends), *others])
 
 
 def multiply(
-    a: torch.Tensor,
-    bs: Tensors,
+    a: Operand,
+    bs: Sequence[Operand],
     routes: Routes,
     group: Group,
     *,
@@ -100,5 +102,5 @@ def multiply(
         others.append(("row_weights", routes.sort(weights)))
     spec, tensors = described(a, bs, routes, keeps, keywords, others)
     spec = spec._replace(sizes=(max(1, int(share * len(routes.tokens))),))
-    backend = group.runtime.backend_for(name_of(a.dtype), "rows")
+    backend = group.runtime.backend_for(name_of(tensors[0].dtype), "rows")
     return run_locally(_RoutedGemm, spec, tensors, backend, group.runtime.transport.sms)

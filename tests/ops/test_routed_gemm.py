@@ -99,8 +99,7 @@ def test_fp8_tokens_bring_their_scales(group, of_tokens, of_weights):
     case = Case(group, 300, 400)
     case.x = case.x * 2 ** case.numbers(300, 1)
     case.rows, b = case.x[case.routes.tokens], case.numbers(EXPERTS, 136, 400)
-    (a, a_scale), (values, b_scale) = dg.quantize(case.x, of_tokens), dg.quantize(b, of_weights)
-    scales = {"a_scale": a_scale, "b_scale": [b_scale.mT], "out_dtype": torch.float32}
-    (result,) = case.multiply(a, [values.mT], tokens="a", weights=case.weights, **scales)
+    a, bs = dg.quantize(case.x, of_tokens), [dg.quantize(b, of_weights).mT]
+    (result,) = case.multiply(a, bs, tokens="a", weights=case.weights, out_dtype=torch.float32)
     expected = case.by_experts(b.mT) * case.row_weights
     torch.testing.assert_close(result[: len(expected)], expected, rtol=0, atol=0.1)
