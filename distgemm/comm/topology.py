@@ -13,6 +13,8 @@ from ..schedules.program import number_hosts
 
 # Copies within one GPU run as kernels, so ranks that share it leave them some SMs.
 SMS_FOR_COPIES = 4
+# While the others wait for it, a late rank must fit a cluster of four into one of eight GPCs.
+_SMS_FOR_A_CLUSTER = 3 * 8 + 1
 # The settings that tell NCCL to use no peer access.
 _NO_PEER_ACCESS = {"NCCL_P2P_DISABLE": ("1",), "NCCL_P2P_LEVEL": ("LOC", "0")}
 
@@ -114,7 +116,8 @@ class Topology:
             max(self.gpus.count(gpu) for gpu in self.gpus),
             -(-(launched_size() or 0) // len(set(self.gpus))),
         )
-        return max(2, (sms - SMS_FOR_COPIES) // sharers // 2 * 2)
+        share = min((sms - SMS_FOR_COPIES) // sharers, (sms - _SMS_FOR_A_CLUSTER) // (sharers - 1))
+        return max(2, share // 2 * 2)
 
 
 def _describe(site: Site) -> str:

@@ -125,6 +125,13 @@ def site_that_sees(uuids, index):
         return Site(*json.loads(json.dumps(own_site(torch.device("cuda", index), None))))
 
 
+@pytest.mark.parametrize("ranks", range(2, 17))
+def test_ranks_on_one_gpu_leave_room_for_copies_and_a_late_cluster(ranks):
+    share = Topology([site_that_sees("a", 0)] * ranks).sms_for_each_rank()
+    assert 132 - ranks * share >= 4
+    assert -(-(132 - (ranks - 1) * share) // 8) >= 4  # in the emptiest of eight GPCs
+
+
 def test_ranks_that_each_see_their_gpu_as_device_0():
     topology = Topology([site_that_sees([uuid], 0) for uuid in "ab"])
     assert (topology.shares_gpus, topology.sms_for_each_rank()) == (False, 132)
