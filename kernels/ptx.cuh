@@ -95,6 +95,16 @@ DG_INLINE void fence_barrier_init() {
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
+// A barrier orders accesses only within its CTA. With these before the arrival and after the wait,
+// it does so for the cluster's shared memory, without the cost of flushing global accesses.
+DG_INLINE void release_to_cluster() {
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+}
+
+DG_INLINE void acquire_from_cluster() {
+    asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+}
+
 // Orders ordinary accesses against TMA's.
 DG_INLINE void fence_async_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DG_INLINE void fence_async_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }

@@ -16,6 +16,7 @@ DG_INLINE void total_splits(Accumulators& accumulators, Shared& shared, int warp
             in_cta(shared_address(inbox + (cta.split - (cta.split > owner)) * kSpacing), receiver);
         const u32 arrived = in_cta(shared.partials_arrived[warp].address(), receiver);
         shared.partials_read[warp].wait(parity ^ 1);
+        acquire_from_cluster();
 #pragma unroll
         for (int quad = 0; quad < kStrips * kQuads; ++quad)
             send_floats(target + quad * 512, &accumulators[quad / kQuads][quad % kQuads * 4],
@@ -24,6 +25,7 @@ DG_INLINE void total_splits(Accumulators& accumulators, Shared& shared, int warp
     }
     if (lane() == 0) shared.partials_arrived[warp].arrive_expecting((kSplits - 1) * kPartialBytes);
     shared.partials_arrived[warp].wait(parity);
+    acquire_from_cluster();
     auto partial = [&](int distance, int quad) {
         const int other = owner ^ distance;
         return inbox[(other - (other > owner)) * kSpacing + quad * 32];
@@ -41,6 +43,7 @@ DG_INLINE void total_splits(Accumulators& accumulators, Shared& shared, int warp
             total[2] += u.z + v.z, total[3] += u.w + v.w;
         }
     }
+    release_to_cluster();  // or the twins' next tile could overtake these loads
     __syncwarp();
     if (lane() < kSplits && lane() != owner)
         shared.partials_read[warp].arrive_in_cta(lane() * kSharers + twin);

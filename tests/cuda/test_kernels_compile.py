@@ -85,12 +85,23 @@ def test_other_variants_compile_cleanly():
     )
 
 
-def test_the_thread_that_stored_to_a_peer_fences_at_system_scope(monkeypatch):
+@pytest.fixture
+def ptx_of(monkeypatch):
     monkeypatch.setattr(nvrtc, "nvrtcGetCUBINSize", nvrtc.nvrtcGetPTXSize)
     monkeypatch.setattr(nvrtc, "nvrtcGetCUBIN", nvrtc.nvrtcGetPTX)
-    ptx, _ = compile_recipe(configs_for(Variant(role="scatter"))[0].recipe())
+    return lambda config: compile_recipe(config.recipe())[0]
+
+
+def test_the_thread_that_stored_to_a_peer_fences_at_system_scope(ptx_of):
+    ptx = ptx_of(configs_for(Variant(role="scatter"))[0])
     scopes = re.findall(rb"bulk\.wait_group 0;.*?fence\.acq_rel\.(\w+)", ptx, re.DOTALL)
     assert set(scopes) == {b"sys"}
+
+
+def test_split_k_releases_its_loads_to_the_cluster_before_it_asks_for_more(ptx_of):
+    ptx = ptx_of(next(config for config in configs_for(Variant()) if config.tiling.splits > 1))
+    events = re.findall(rb"ld\.shared|fence\.release\S+cluster|arrive\.shared::cluster", ptx)
+    assert events[events.index(b"arrive.shared::cluster") - 1].startswith(b"fence")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Every tiling of the Hopper kernel, which the analytic choice would not reach on small shapes."""
 
+from collections import Counter
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,8 +31,8 @@ def numbers():
     return Numbers(torch.device("cuda"))
 
 
-def each_tiling(a, bs, epilogue, shape, dtype=torch.bfloat16):
-    """Yields it with its result."""
+def each_tiling(a, bs, epilogue, shape, dtype=torch.bfloat16, sms=12, runs=1):
+    """Yields it with each run's result. With few SMs, each takes several tiles."""
     from distgemm.cuda.driver import get_device
     from distgemm.gemms.hopper import launch, local, precompile, tilings
 
@@ -41,9 +43,10 @@ def each_tiling(a, bs, epilogue, shape, dtype=torch.bfloat16):
         outputs = [a.new_full(shape, torch.nan, dtype=dtype)]
         if epilogue.amax is not None:
             epilogue.amax.zero_()
-        # Few SMs, so that each takes several tiles.
-        local.prepare(get_device(0), 12, Matrices(a, bs, outputs, epilogue), config)()
-        yield config.tiling, outputs[0]
+        run = local.prepare(get_device(0), sms, Matrices(a, bs, outputs, epilogue), config)
+        for _ in range(runs):
+            run()
+            yield config.tiling, outputs[0]
 
 
 def check_tilings(a, bs, epilogue, expected, dtype=torch.bfloat16):
@@ -85,6 +88,16 @@ def test_plain(numbers, form):
         a, bs, encoding, (expected,) = operands_of(numbers, form, depth=depth)
         if encoding.blocked == (form == "block"):
             check_tilings(a, bs, Epilogue(encoding=encoding), expected)
+
+
+@FORMS
+def test_many_short_tiles(numbers, form):
+    """Each buffer is then refilled the moment it is released. A race may spoil one call in ten."""
+    a, bs, encoding, (expected,) = operands_of(numbers, form, depth=256, size=(12288, 8192))
+    epilogue, expected, counts = Epilogue(encoding=encoding), expected.bfloat16(), Counter()
+    for tiling, result in each_tiling(a, bs, epilogue, expected.shape, sms=132, runs=40):
+        counts[str(tiling)] += (result != expected).any()
+    assert not {tiling: int(count) for tiling, count in counts.items() if count}
 
 
 def test_transposed_operands(numbers):
