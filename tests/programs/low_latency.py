@@ -248,8 +248,8 @@ def rounds(group, numbers, count, calls=250):
                     dg.all_reduce(source, group, out=target)
                     assert_ran(group, schedule)
     a, b, large = sharded_along_k(group, numbers, (2048, 256), 2048)
-    shard, gathered = group.shard(a[:16]), functional.all_gather(group.shard(a[:16]), group)
-    small = product(gathered, b)
+    tokens, weight = numbers(16, 128), numbers(2048, 128).T
+    shard, small = group.shard(tokens), product(tokens, weight)
     for turn in range(count // calls):
         x.copy_(every[turn % versions, group.rank])
         if dice.random() < 0.05 and dice.randrange(group.size) == group.rank:
@@ -258,7 +258,7 @@ def rounds(group, numbers, count, calls=250):
         wrong += (out != totals[turn % versions]).sum()
         if dice.random() < 0.1:
             wrong += (dg.gemm_all_reduce(a, b, group, schedule="two-shot") != large).sum()
-            wrong += (dg.all_gather_gemm(shard, b, group) != small).sum()
+            wrong += (dg.all_gather_gemm(shard, weight, group) != small).sum()
             wrong += (dg.gemm_reduce_scatter(a[:9], b, group) != group.shard(large[:9])).sum()
     assert_exact(wrong[None], wrong.new_zeros(1))
 
