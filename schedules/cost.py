@@ -5,6 +5,7 @@ sends at that step has left.
 """
 
 import bisect
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ NVLINK = Link.nominal(370e9, 5e-6)
 
 CPU_LINK = Link.nominal(1e10, 2e-5)
 NCCL_SMS = 8  # which the GEMM leaves to NCCL's kernels
+SMS_FOR_COPIES = 4  # which ranks that share a GPU leave, because there copies run as kernels
 
 _FLAG_SHARE = 0.4  # of a copy's latency
 _PUSH_INTERFERENCE = 3  # times what it would take to read the pushed bytes
@@ -45,6 +47,7 @@ class Machine(NamedTuple):
     launch: float  # seconds between two kernels that depend on each other
     element_size: int  # of what is sent
     network: Link | None = None  # between hosts, if `link` is only within one
+    bandwidth_beside_gemm: float = math.inf  # of copies that get only the SMs that it leaves
 
 
 class Engine(NamedTuple):
@@ -156,6 +159,9 @@ def _start(program: Program, machine: Machine, pushing: float = 0) -> tuple[floa
 
     `pushing` is how many bytes a second the kernel could push.
     """
+    if program.overlaps:
+        bandwidth = min(machine.link.bandwidth, machine.bandwidth_beside_gemm)
+        machine = machine._replace(link=machine.link._replace(bandwidth=bandwidth))
     staged = program.staged.box.area * machine.element_size if program.staged else 0
     start, wire = machine.launch + 2 * staged / machine.memory_bandwidth, _Wire(machine)
     if program.problem.hosts and machine.network:

@@ -9,10 +9,9 @@ import torch
 from ..errors import DistGemmError, MismatchError
 from ..launch import World, launched_size
 from ..launch.hosts import host_id
+from ..schedules.cost import SMS_FOR_COPIES
 from ..schedules.program import number_hosts
 
-# Copies within one GPU run as kernels, so ranks that share it leave them some SMs.
-SMS_FOR_COPIES = 4
 # While the others wait for it, a late rank must fit a cluster of four into one of eight GPCs.
 _SMS_FOR_A_CLUSTER = 3 * 8 + 1
 # The settings that tell NCCL to use no peer access.

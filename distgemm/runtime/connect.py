@@ -12,11 +12,10 @@ from ..comm.device import DeviceTransport
 from ..comm.failure import Cause
 from ..comm.link_check import WritesLost, check_link
 from ..comm.peer import PeerTransport
-from ..comm.topology import SMS_FOR_COPIES, Topology
+from ..comm.topology import Topology
 from ..cuda.arguments import MAX_RANKS
 from ..cuda.driver import Device, get_device
 from ..errors import DistGemmError
-from ..gemms.hopper.choice import memory_bandwidth
 from ..schedules.cost import NVLINK, Link
 from .link import link_of
 
@@ -85,9 +84,6 @@ def _connect(agreement: Agreement, topology: Topology, gpu: Device, *, maps: boo
             # Within one GPU there is no link, and stores are as fast as copies.
             stores = topology.all_hopper and kind is PeerTransport and not topology.shares_gpus
             link = link_of(transport, topology.gpus, stores=stores)
-        if topology.shares_gpus and kind is PeerTransport:
-            # Beside the ranks' GEMMs, all their copies read and write by the few SMs that are left.
-            link = link._replace(bandwidth=memory_bandwidth(SMS_FOR_COPIES) / 2 / agreement.size)
         if topology.hosts:
             network = link_of(transport, topology.gpus, across=True)
     except BaseException as error:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..gemms.families import CROWDED, FAMILIES, Family
-from ..gemms.hopper.choice import Shape
+from ..gemms.hopper.choice import Shape, memory_bandwidth
 from ..gemms.hopper.config import Tiling, Variant
-from ..schedules.cost import Link, Machine
+from ..schedules.cost import SMS_FOR_COPIES, Link, Machine
 from ..schedules.program import Box, Chunking, Problem
 
 _LEAD_BYTES = 128  # at least, of scales in each gathered row of FP8
@@ -90,7 +90,12 @@ class Setting(NamedTuple):
     def machine(self, task: Task) -> Machine:
         bandwidth = self.family.memory_bandwidth(self.sms)
         launch = self.family.launch_seconds
-        return Machine(self.link, bandwidth, launch, task.element_size, self.network)
+        machine = Machine(self.link, bandwidth, launch, task.element_size, self.network)
+        if not self.shares_gpus or self.has_nccl:
+            return machine
+        # All ranks' copies read and write by those few SMs.
+        limit = memory_bandwidth(SMS_FOR_COPIES) / 2 / task.problem.ranks
+        return machine._replace(bandwidth_beside_gemm=limit)
 
     def product_seconds(self, task: Task, box: Box) -> float:
         if not task.extents:

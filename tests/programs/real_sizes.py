@@ -1,6 +1,7 @@
 """Trains models of a real width on GPU ranks, among torch's own kernels."""
 
 import copy
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +9,7 @@ from torch import nn
 
 import distgemm as dg
 from distgemm import functional
+from distgemm.runtime import planner
 from tests.programs.operations import main
 from tests.programs.transformer import PlainMLP
 
@@ -92,7 +94,10 @@ def sequence_parallel(group, numbers):
         own = F.mse_loss(model(group.shard(x)).float(), group.shard(target).float())
         return functional.all_reduce(own / group.size, group)
 
-    assert_follows_one_rank(group, losses(models[1], loss_of, 30.0), models[0], loss_of, 30.0)
+    # Where ranks share a GPU, `auto` would rather not overlap these gathers.
+    with mock.patch.object(planner, "left_out", return_value={"sequential": "", "ring": ""}):
+        ours = losses(models[1], loss_of, 30.0)
+    assert_follows_one_rank(group, ours, models[0], loss_of, 30.0)
 
 
 if __name__ == "__main__":

@@ -128,3 +128,13 @@ def test_ranks_that_share_a_gpu_take_large_tiles_in_one_launch(collective):
     assert plan.executor == "fused"
     assert plan.kernel.tile_m * plan.kernel.tile_n >= 128 * 224
     assert plan.predicted_seconds > 1.05 * alone.predicted_seconds
+
+
+def test_on_a_shared_gpu_only_copies_beside_the_gemm_are_slow():
+    def seconds(schedule, shares_gpus):
+        setting = HOPPER._replace(sms=32, link=Link.nominal(1e12, 0), shares_gpus=shares_gpus)
+        options = planner.options(task("gather", 65536, 64), setting, schedule)
+        return min(option.seconds for option in options if not option.chunking.pushed)
+
+    assert seconds("rotate", shares_gpus=False) < seconds("sequential", shares_gpus=False)
+    assert seconds("rotate", shares_gpus=True) > 2 * seconds("sequential", shares_gpus=True)
