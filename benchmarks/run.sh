@@ -4,7 +4,7 @@
 set -eu
 here=$(dirname "$0")
 results=${RESULTS:-$here/results}
-parts="gemm middle gemm-tn activations invariant fp8-tensor fp8-block grouped sparse ampere
+parts="gemm middle narrow gemm-tn activations invariant fp8-tensor fp8-block grouped sparse ampere
 loopback-scatter loopback-scatter-held-out loopback-all-reduce loopback-all-reduce-held-out
 loopback-invariant paced paced-held-out scaled scaled-held-out async-tp-2 async-tp-4
 decode-1 decode-2 decode-4 decode-8 first-call host-time new-token-count memory layers
@@ -38,7 +38,7 @@ script() {
 measure() {
     case $part in
     gemm) local_gemm --suite all ;;
-    middle) local_gemm --suite middle ;;
+    middle | narrow) local_gemm --suite "$part" ;;
     gemm-tn) local_gemm --suite llama-3-70b --layout tn ;;
     activations)
         local_gemm --shape 4096x7168x8192 --shape 512x7168x8192 --activation gelu_tanh \

@@ -64,3 +64,10 @@ def test_tiles_follow_the_shape():
     assert large.tile_m * large.tile_n >= 128 * 192
     assert large.splits == 1
     assert decoding.splits > 1  # its few tiles would leave most SMs idle
+
+
+def test_a_tall_and_narrow_result_gets_a_close_fit():
+    config = choice.ranked(Variant(), Shape(6144, (576,), 4096), 132)[0]
+    grid = config.grid(1)
+    assert (6144 % grid.height, 576 % grid.width) == (0, 0)
+    assert 132 * grid.tile_m * grid.tile_n >= 6144 * 576  # one wave

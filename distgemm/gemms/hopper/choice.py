@@ -2,7 +2,8 @@
 
 A GEMM takes about the longest of three times: its busiest SM's at full clock, that of streaming its
 operands from memory, and that in which the power limit supplies its energy. Small tiles can also
-run into L2's bandwidth, or wait for memory. The constants were fitted to timings on an H200.
+run into L2's bandwidth, or wait for memory. The constants were fitted to timings on an H200,
+and those for tall and narrow results on an H100.
 
 A GPU is `crowded` if other kernels use the SMs that this one leaves.
 """
@@ -16,7 +17,7 @@ from ...schedules.cost import longest
 from ...schedules.tiles import TILE_K
 from ...spec.activations import ACTIVATIONS
 from .config import KernelConfig, Tiling, Variant
-from .tilings import CLOSE_FIT_ROWS, CLOSE_FITS, configs_for
+from .tilings import CLOSE_FITS, NARROW, configs_for
 
 _LAUNCH_SECONDS, _PAIR_SECONDS = 1.9e-6, 0.6e-6
 _MEMORY_BANDWIDTH, _L2_BANDWIDTH = 4.7e12, 9e12
@@ -29,6 +30,7 @@ _OVERHANG_BYTES = 5000
 _LOADED_BYTES_PER_CLOCK = 32  # from memory into one SM, for which it has only so many requests
 _ALONE_IN_PAIR = 0.6  # of that time, if the SM's neighbour leaves it the requests that they share
 _LOADER_CLOCKS = 180  # for one step
+_HIDING_STEP_CLOCKS, _STALLED_SHARE = 700, 0.25  # of what a step lacks to hide the memory's latency
 _EPILOGUE_CLOCKS_PER_ELEMENT = 0.076
 _HELD_SHARE = 0.3  # of a plain epilogue, which a held tile hides
 _EXCHANGE_CLOCKS, _EXCHANGE_CLOCKS_PER_ELEMENT = 150, 0.34  # for split K
@@ -110,6 +112,7 @@ class _Traits(NamedTuple):
     swapped: Any
     is_close_fit: Any
     pairs_weights: Any  # its two CTAs share `a`, and each waits for the other's `b` to leave memory
+    pairs_rows: Any  # the same, with the operands' parts exchanged
     loaded_rows: Any  # at least, however few `a` has
     b_bytes: Any
     b_bytes_by_tma: Any
@@ -149,6 +152,7 @@ def _traits_of(config: KernelConfig) -> _Traits:
         tiling.swapped,
         tiling in CLOSE_FITS and variant.leaves <= 1 and variant.role == "local",
         (grid.cluster_m, grid.cluster_n) == (1, 2) and variant.form == "dense",
+        (grid.cluster_m, grid.cluster_n) == (2, 1) and variant.form == "dense",
         0 if config.k_major[0] else rows,
         config.b_bytes,
         # A box's narrow row takes TMA as long as a whole one.
@@ -208,6 +212,8 @@ def _timings(variant: Variant, shape: Shape, sms: int, crowded: bool) -> Timing:
         missed * alone * ((1 + share) / 2 / _LOADED_BYTES_PER_CLOCK),
         _LOADER_CLOCKS,
     )
+    if variant.role == "local" and sum(shape.columns) <= NARROW < shape.rows:
+        step = step + each.pairs_rows * _STALLED_SHARE * np.maximum(0, _HIDING_STEP_CLOCKS - step)
     tile = (np.maximum(steps * step, each.shortest_tile) + each.between_tiles) / _CLOCK
     last_epilogue = each.last_epilogue / _CLOCK
     busiest_sm = waves * tile + last_epilogue
@@ -252,7 +258,7 @@ def ranked(
     # other ranks' like it.
     if crowded and variant.role == "local":
         fits = each.size == 1
-    if shape.rows not in CLOSE_FIT_ROWS:
+    if shape.rows <= 128 or min(shape.rows, sum(shape.columns)) > NARROW:
         fits &= each.is_close_fit == 0
     if len(shape.columns) > 1:
         fits &= each.swapped == 0

@@ -67,9 +67,9 @@ _SPARSE_TILINGS = (
     Tiling(64, 128),
     Tiling(64, 64),
 )
-# With this many rows there is only a wave or two, so the tiles must fit the shape closely. These
-# tilings gained most, out of 300 that were timed on 390 such shapes.
-CLOSE_FIT_ROWS = range(129, 1537)
+# With no more rows or columns than this there are few waves, so the tiles must fit the shape
+# closely. These tilings gained most, out of 300 that were timed on 390 such shapes.
+NARROW = 1536
 CLOSE_FITS = (
     Tiling(64, 80, splits=2),
     Tiling(64, 96, splits=2),

@@ -49,6 +49,12 @@ _MIDDLE = [
     ]
     for m in (150, 260, 410, 700, 1300)
 ]
+# The q, k and v of Llama 3.2 3B, Qwen2.5 32B and Gemma 2 27B over 8 ranks, and Mistral NeMo over 4.
+_NARROW = [
+    Layer((m, n, k), "local")
+    for n, k in [(640, 3072), (896, 5120), (1024, 4608), (1536, 5120)]
+    for m in (2000, 3000, 4500, 7000, 10000)
+]
 
 SUITES = {
     "all": _LLAMA_3_70B + _GPT_3 + _CUTLASS + _SQUARE,
@@ -58,6 +64,7 @@ SUITES = {
     "square": _SQUARE,
     "held-out": _HELD_OUT,
     "middle": _MIDDLE,
+    "narrow": _NARROW,
 }
 
 
