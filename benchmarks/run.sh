@@ -32,7 +32,8 @@ script() {
     [ "$1" = 1 ] || launcher="-m distgemm run -n $1"
     file=$here/$2.py
     shift 2
-    python $launcher "$file" "$@" >"$results/$part.txt"
+    figures=$(python $launcher "$file" "$@") # a script that fails leaves the stored ones
+    printf '%s\n' "$figures" >"$results/$part.txt"
 }
 
 measure() {
