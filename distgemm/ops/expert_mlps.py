@@ -10,9 +10,8 @@ from ..runtime.group import Group
 from ..spec.dtypes import is_fp8
 from ..spec.epilogue import activate
 from ..spec.quantized import Quantized
-from ..spec.spec import Spec
+from ..spec.spec import Operand, Spec
 from . import routed_gemm
-from .routed_gemm import Operand
 from .routing import Routes
 
 Tensors = Sequence[torch.Tensor]

@@ -13,12 +13,11 @@ from ..spec.encoding import Indexed
 from ..spec.frame import Frame
 from ..spec.matrices import Matrices
 from ..spec.quantized import Quantized, unpack
-from ..spec.spec import Spec, describe
+from ..spec.spec import Operand, Spec, describe
 from .local import GroupedGemm
 from .routing import Routes
 
 Tensors = Sequence[torch.Tensor]
-Operand = torch.Tensor | Quantized
 
 
 class _RoutedGemm(GroupedGemm):
