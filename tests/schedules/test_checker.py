@@ -1,101 +1,29 @@
 """Each test breaks correct programs in one way, and expects the checker to say how."""
 
-import re
 from dataclasses import replace
 
 import pytest
 
-from distgemm.schedules import build_programs
-from distgemm.schedules.checker import BrokenProgram, check
-from distgemm.schedules.program import Box, Buffer, Chunk, Chunking, Copy, Problem, Product, Sum
-from distgemm.schedules.rounds import RoundProtocol, check_rounds
-
-
-def build(collective, name, sizes=(4, 4, 4), full_extent=8, axis=0, slabs=1, regathers=False):
-    problem = Problem(collective, sizes, full_extent, axis, regathers)
-    return build_programs(problem, name, Chunking(slabs))
-
-
-# Rank 0's actions are given beside each. Blocks are [0:4, 0:8], [4:8, 0:8] and [8:12, 0:8].
-ROTATE = build("gather", "rotate")  # copy to 2, copy to 1, multiply blocks 0, 1, 2
-GATHER_FIRST = build("gather", "sequential")  # copy to 2, copy to 1, multiply everything
-DIRECT = build("scatter", "direct")  # multiply blocks 1, 2, 0, add block 0
-RING = build("scatter", "ring")  # multiply 2, multiply 1, add 1, multiply 0, add 0
-ONE_SHOT = build("all-reduce", "one-shot")  # multiply everything, add everything
-TWO_SHOT = build("all-reduce", "two-shot")  # multiply 1, 2, 0, add and broadcast 0, write all
-REGATHER = build("scatter", "direct", regathers=True)  # copy to 2, copy to 1, then as DIRECT
-NOTHING = build("scatter", "direct", full_extent=0)
-
-
-def change(programs, rank, **fields):
-    return [replace(p, **fields) if p.rank == rank else p for p in programs]
-
-
-def change_action(programs, rank, position, kind=None, **fields):
-    actions = list(programs[rank].actions)
-    action = actions[position]._replace(**fields)
-    actions[position] = (kind or type(action))(*action)
-    return change(programs, rank, actions=tuple(actions))
-
-
-def reorder(programs, rank, *positions):
-    return change(programs, rank, actions=tuple(programs[rank].actions[i] for i in positions))
-
-
-def append(programs, rank, action):
-    return change(programs, rank, actions=(*programs[rank].actions, action))
-
-
-def map_chunks(programs, function):
-    """Changes chunks wherever they are named, so that both ends still agree."""
-
-    def each(chunks):
-        return tuple(map(function, chunks))
-
-    return [
-        replace(
-            program,
-            staged=program.staged and function(program.staged),
-            arrivals=each(program.arrivals),
-            actions=tuple(
-                action._replace(reads=each(action.reads), writes=each(action.writes))
-                for action in program.actions
-            ),
-        )
-        for program in programs
-    ]
-
-
-def change_chunk(programs, rank, number, **fields):
-    old = programs[rank].arrivals[number]
-    return map_chunks(programs, lambda chunk: chunk._replace(**fields) if chunk == old else chunk)
-
-
-def change_buffer(programs, rank, flag, **fields):
-    old = programs[rank].arrivals[flag].buffer
-    new = old._replace(**fields)
-    programs = change(programs, rank, elements=programs[rank].elements + 4096)
-    return map_chunks(programs, lambda c: c._replace(buffer=new) if c.buffer == old else c)
-
-
-def add_arrival(programs, rank, box, sender, step=99):
-    """Returns programs that expect one more chunk, in a buffer of its own, and that chunk."""
-    program = programs[rank]
-    buffer = Buffer(rank, program.elements, box, 1)
-    chunk = Chunk(buffer, 0, box, sender, step, len(program.arrivals))
-    elements = program.elements + buffer.spacing
-    return change(programs, rank, arrivals=(*program.arrivals, chunk), elements=elements), chunk
-
-
-def raises(message):
-    """Expects exactly this message, where `...` stands for any text."""
-    pattern = ".*".join(map(re.escape, message.split("...")))
-    return pytest.raises(BrokenProgram, match=f"^{pattern}$")
-
-
-def rejects(programs, message):
-    with raises(message):
-        check(programs)
+from distgemm.schedules.checker import check
+from distgemm.schedules.program import Box, Buffer, Chunk, Copy, Product, Sum
+from tests.schedules.breaking import (
+    DIRECT,
+    GATHER_FIRST,
+    ONE_SHOT,
+    REGATHER,
+    RING,
+    ROTATE,
+    TWO_SHOT,
+    append,
+    build,
+    change,
+    change_action,
+    change_buffer,
+    change_chunk,
+    map_chunks,
+    rejects,
+    reorder,
+)
 
 
 class TestRanks:
@@ -580,115 +508,3 @@ class TestRegather:
             reorder(REGATHER, 1, 0, 1, 2, 3, 4),
             "rank 1: its final sums cover element (4, 0) 0 times instead of 1",
         )
-
-
-def with_unread_arrival(programs):
-    staged = programs[1].staged
-    programs, chunk = add_arrival(programs, 0, staged.box, sender=1)
-    return append(programs, 1, Copy(staged.box, (staged,), (chunk,)))
-
-
-class TestRounds:
-    @pytest.mark.parametrize(
-        ("weakened", "rounds", "message"),
-        [
-            (
-                {"clears_flags": False},
-                [DIRECT, ROTATE],
-                "stale flag: round 0, rank ... writes ..., which may satisfy round 1",
-            ),
-            (
-                {"clears_flags": False},
-                [DIRECT, NOTHING, RING],
-                "stale flag: round 0, rank ... writes ..., which may satisfy round 2",
-            ),
-            (
-                {"clears_before_announcing": False},
-                [DIRECT],
-                "lost flag: round 0, rank 0, action 0 (Product [4:8, 0:8]) writes "
-                "chunk [4:8, 0:8] (rank 1, flag 0), and rank 1 may clear the flag afterwards",
-            ),
-            (
-                {"waits_for_announcements": False},
-                [ROTATE],
-                "lost flag: round 0, rank 0, ..., and rank 2 may clear the flag afterwards",
-            ),
-            (
-                {"announcement_slots": 1},
-                [NOTHING, DIRECT],
-                "lost announcement: rank 0 may announce round 1 "
-                "before rank 1 has heard it announce round 0",
-            ),
-            (
-                {"stages_before_actions": False},
-                [ROTATE],
-                "read before arrival: round 0, rank 0, action 0 (Copy [0:4, 0:8]) reads ... "
-                "before round 0, rank 0 stages chunk [0:4, 0:8] (rank 0, no flag)",
-            ),
-            (
-                {"waits_for_copies": False},
-                [ROTATE, ROTATE],
-                "overwrite before release: round 1, rank 0 stages chunk [0:4, 0:8] ... "
-                "while round 0, rank 0, action 0 (Copy [0:4, 0:8]) reads ...",
-            ),
-            (
-                {"waits_for_kernels": False},
-                [DIRECT, RING],
-                "overwrite before release: round 1, rank ... writes ... "
-                "while round 0, rank ..., action 3 (Sum ...) reads ...",
-            ),
-            (
-                {"waits_for_arrivals": False},
-                [with_unread_arrival(ROTATE), DIRECT],
-                "stale flag: round 0, rank 1, action 5 (Copy [4:8, 0:8]) writes "
-                "chunk [4:8, 0:8] (rank 0, flag 2), which may satisfy round 1",
-            ),
-            (
-                {"waits_for_arrivals": False},
-                [with_unread_arrival(ROTATE), build("gather", "rotate", (100, 4, 4))],
-                "overwrite before release: round 1, rank 0 stages chunk [0:100, 0:8] ... "
-                "while round 0, rank 1, action 5 (Copy [4:8, 0:8]) writes ...",
-            ),
-            (
-                {"waits_for_copies": False},
-                [REGATHER, REGATHER],
-                "overwrite before release: round 1, rank 0 stages chunk [0:4, 0:8] ... "
-                "while round 0, rank 0, action 0 (Copy [0:4, 0:8]) reads ...",
-            ),
-            (
-                {"waits_for_kernels": False},
-                [REGATHER, ROTATE],
-                "overwrite before release: round 1, rank 0 stages chunk [0:4, 0:8] ... "
-                "while round 0, rank 0 keeps chunk [0:4, 0:8] (rank 0, no flag)",
-            ),
-            (
-                {"stages_before_actions": False},
-                [build("scatter", "direct", (4,), regathers=True)],
-                "read before arrival: round 0, rank 0 keeps ... before round 0, rank 0 stages ...",
-            ),
-        ],
-    )
-    def test_each_ingredient_is_needed(self, weakened, rounds, message):
-        check_rounds(rounds)
-        with raises(message):
-            check_rounds(rounds, RoundProtocol(**weakened))
-
-    def test_unordered_rounds_pass_if_they_use_different_memory(self):
-        moved = ROTATE
-        for rank in range(3):
-            moved = change_buffer(moved, rank, 0, offset=96)
-        check_rounds([ROTATE, moved], RoundProtocol(waits_for_copies=False))
-
-    def test_arrivals_that_are_read_need_no_further_wait(self):
-        check_rounds([ROTATE, TWO_SHOT, RING, ROTATE], RoundProtocol(waits_for_arrivals=False))
-
-    def test_keeping_a_regathered_matrix_waits_for_its_shards(self):
-        check_rounds([REGATHER, REGATHER, ROTATE], RoundProtocol(waits_for_arrivals=False))
-
-    def test_each_round_is_checked_by_itself(self):
-        with raises("round 1, rank 0: never writes chunk [4:8, 0:8] (rank 1, flag 0)"):
-            check_rounds([DIRECT, reorder(DIRECT, 0, 1, 2, 3)])
-
-    def test_ranks_stay_the_same(self):
-        with raises("round 1 has 2 ranks, not 3"):
-            check_rounds([DIRECT, build("scatter", "direct", (4, 4))])
