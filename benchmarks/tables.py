@@ -77,7 +77,7 @@ def local_rows():
     cases = {
         "bf16, the suite": chosen("gemm"),
         "bf16, 150 to 1300 rows, held out": chosen("middle"),
-        "bf16, 640 to 1536 columns, held out": chosen("narrow"),
+        "bf16, 640 to 1536 columns": chosen("narrow"),
         "bf16, a weight gradient's layout": chosen("gemm-tn"),
         "bf16 with `invariant=True`": chosen("invariant"),
         "bf16 by the Ampere kernel, from 2048 rows": chosen("ampere", rows=2048),
