@@ -42,6 +42,16 @@ def test_it_starts_its_own_ranks_and_saves_the_results(tmp_path):
         assert min(each["seconds"].values()) > 0
 
 
+def test_a_rank_imports_nothing_slow_that_it_does_not_use():
+    slow = {"torch._dynamo", "torch.distributed.tensor", "transformers", "matplotlib"}
+    program = (
+        "import sys; from tests.commands import output_of;"
+        f"output_of('bench --op gemm {QUICK}'); print({slow} & sys.modules.keys())"
+    )
+    result = run_python(["-c", program])
+    assert result.stdout == "set()\n", result.stderr
+
+
 def test_an_mlp_forward_and_backward(tmp_path):
     saved = tmp_path / "results.json"
     output_of(f"bench -n 2 --backend cpu --op mlp --shape 16x32x24 {QUICK} --json {saved}")

@@ -12,7 +12,6 @@ from . import local
 from .case import ORDINARY, Case
 from .data import Data
 from .distributed import BASELINES, Baselines, Operation
-from .experts import Mixture
 from .mlp import Mlp
 from .timing import Effort, Timing, compare
 
@@ -113,6 +112,8 @@ def _errors(data: Data, group: Group, timings: dict[str, Timing]) -> dict[str, f
 
 
 def _of_experts(case: Case, group: Group, effort: Effort) -> Measurement:
+    from .experts import Mixture  # which imports DTensor, and would slow every other start
+
     subject, runtime = Mixture(case, group), group.runtime
     timings = compare(subject.contenders(), group.device, effort, runtime.agreement)
     group.synchronize()
