@@ -51,7 +51,12 @@ def clean_name(text: str) -> str:
 def read_object(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(read_text(path), object_pairs_hook=_without_repeats)
-    except (json.JSONDecodeError, RecursionError) as error:
+    except json.JSONDecodeError as error:
+        rest = error.doc[error.pos :]
+        place = f"at {rest[:20]!r}; JSON has no comments or trailing commas"
+        ending = place if rest else "where the file ends"
+        raise ValueError(f"it is not valid JSON: {error}, {ending}") from None
+    except RecursionError as error:
         raise ValueError(f"it is not valid JSON: {error}") from None
     if not isinstance(document, dict):
         raise ValueError("it must hold one JSON object")
@@ -70,7 +75,7 @@ def check_version(document: dict[str, Any], known: int) -> None:
         raise ValueError('it has no "version"')
     if document["version"] != known or document["version"] is True:
         found = json.dumps(document["version"])
-        raise ValueError(f"its version is {found}, and this release reads version {known}")
+        raise ValueError(f"its version is {found}, and this release needs the number {known}")
 
 
 def replace(path: Path, content: bytes, *, mode: int = 0o666) -> None:

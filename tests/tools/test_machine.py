@@ -47,6 +47,7 @@ def test_measurements_keep_their_values_and_assumptions_are_named():
     ("change", "cause"),
     [
         ({"version": 2}, "its version is 2"),
+        ({"version": "1"}, 'its version is "1", and this release needs the number 1'),
         ({"link_gb_per_s": 370e9}, '"link_gb_per_s" must be a number from'),
         ({"link_latency_us": 5e-6}, '"link_latency_us" must be a number from'),
         ({"bf16_tflops": "fast"}, 'not "fast"'),
@@ -67,6 +68,21 @@ def test_a_bad_description_is_refused_with_its_cause(tmp_path, change, cause):
     with pytest.raises(ValueError, match=cause) as refusal:
         machine.load(path)
     assert str(path) in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{\n"sms": 132 // each\n}', "line 2 .* at '// each.*no comments"),
+        ('{"sms": 132,}', "trailing commas"),
+        ("```json\n{}\n```", "at '```json"),
+        ("", "where the file ends"),
+    ],
+)
+def test_broken_json_is_refused_with_the_text_at_fault(tmp_path, text, cause):
+    (tmp_path / "m.json").write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        machine.load(tmp_path / "m.json")
 
 
 def test_an_unknown_name_lists_the_known_ones():

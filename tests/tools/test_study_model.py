@@ -82,7 +82,7 @@ def test_all_experts_are_held_and_only_the_chosen_ones_run(tmp_path):
         ('{"n_embd": 8, "n_embd": 16}', '"n_embd" is given 2 times'),
         (
             '{"dim": 4096, "hidden_dim": 14336, "n_heads": 32, "n_kv_heads": 8, "head_dim": 128}',
-            '"model_type" is null',
+            'lacks the "model_type" of a Hugging Face config.json',
         ),
         ('{"model_type": "its_own", "auto_map": {"AutoModel": "a.B"}}', "cannot build; list its"),
         ('{"model_type": "llama", "hidden_size": "8"}', "hidden_size"),

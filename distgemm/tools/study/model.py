@@ -46,9 +46,11 @@ def _build(document: dict[str, Any]) -> tuple[Any, nn.Module]:
     candidates = [document, *map(document.get, ("text_config", "llm_config"))]
     kinds = {str(each.get("model_type")): each for each in candidates if isinstance(each, dict)}
     kind = next(filter(transformers.CONFIG_MAPPING.__contains__, kinds), None)
+    if kind is None and "model_type" not in document:
+        raise ValueError(f'it lacks the "model_type" of a Hugging Face config.json; {_REMEDY}')
     if kind is None:
         raise ValueError(
-            f'its "model_type" is {json.dumps(document.get("model_type"))}, which transformers '
+            f'its "model_type" is {json.dumps(document["model_type"])}, which transformers '
             f"{transformers.__version__} cannot build; {_REMEDY}"
         )
     fields = dataclasses.fields(transformers.CONFIG_MAPPING[kind])
