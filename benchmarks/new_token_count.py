@@ -37,7 +37,8 @@ def time_first_calls(group):
                 log.append((time.perf_counter() - start) * 1e6)
         if group.rank == 0:
             new, known = map(statistics.median, (first, again))
-            print(f"{name:24} new {new:.0f} us, again {known:.0f} us", flush=True)
+            slowest = f"the slowest {max(first) / 1e3:.0f} ms"
+            print(f"{name:24} new {new:.0f} us ({slowest}), again {known:.0f} us", flush=True)
 
 
 def watch_memory(group):

@@ -5,6 +5,8 @@ sends at that step has left.
 """
 
 import bisect
+import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -89,7 +91,8 @@ class _Wire:
     def store(self, elements: int, ready: float, *, ends_chunk: bool) -> float:
         link = self._machine.link
         seconds = elements * self._machine.element_size / link.store_bandwidth
-        self.free = max(self.free, ready) + seconds + link.store_latency * ends_chunk
+        begin = self.free if self.free > ready else ready
+        self.free = begin + seconds + link.store_latency * ends_chunk
         return self.free
 
     def copy(self, chunk: Chunk, ready: float) -> None:
@@ -223,27 +226,34 @@ class _Played(NamedTuple):
     adding: float = 0  # if the sums ran alone
 
 
+# Many tilings have one height, and a gather's tiles differ in nothing else.
+_lay_rows = functools.lru_cache(maxsize=64)(lay_tiles)
+
+
 def _play_gather(program: Program, machine: Machine, engine: Engine) -> _Played:
     busy = min(1, -(-program.problem.whole.rows // engine.height) * engine.repeats / engine.workers)
     start, wire = _start(program, machine, busy * engine.background_bandwidth / 2)
     depth = program.problem.whole.columns
     free, tiles = [start if program.overlaps else wire.free] * engine.workers, 0
-    for group in filter(None, lay_tiles(program, engine.height, depth)):
+    chunks, groups = _lay_rows(program, engine.height, depth)
+    arrivals, lefts = [*map(wire.arrival, chunks)], [chunk.box.left for chunk in chunks]
+    turns = itertools.cycle(range(engine.workers))
+    for group in filter(None, groups):
         rows, columns = len(group) * engine.height, engine.repeats * engine.width
         seconds, earliest_ends = engine.streaming(rows, columns).tile_seconds, []
-        for chunks in group.values():
+        for parts in group.values():
             # A tile cannot end before each chunk has arrived and the K from there on is done.
-            origin = chunks[0].box.left
-            earliest_ends.append(
-                max(
-                    wire.arrival(chunk)
-                    + engine.tile_seconds * (1 - (chunk.box.left - origin) % depth / depth)
-                    for chunk in chunks
-                )
-            )
-        for earliest_end in earliest_ends * engine.repeats:
-            turn, tiles = tiles % engine.workers, tiles + 1
-            free[turn] = max(free[turn] + seconds, earliest_end)
+            origin = lefts[parts[0][0]]
+            ends = [
+                arrivals[index]
+                + engine.tile_seconds * (1 - (lefts[index] - origin) % depth / depth)
+                for index, _ in parts
+            ]
+            earliest_ends.append(max(ends))
+        tiles += len(group) * engine.repeats
+        for earliest_end, turn in zip(earliest_ends * engine.repeats, turns, strict=False):
+            end = free[turn] + seconds
+            free[turn] = end if end > earliest_end else earliest_end
     return _Played(max(max(free) + engine.last_epilogue, wire.free), engine.computing(tiles))
 
 
@@ -269,8 +279,6 @@ def _play_reduction(program: Program, machine: Machine, engine: Engine) -> _Play
     engine = _in_waves(program, machine, engine)
     start, wire = _start(program, machine)
     sums = [action for action in program.actions if isinstance(action, Sum)][::-1]
-    unsent = {chunk: chunk.box.area for chunk in program.departures}
-    unsent |= {chunk: chunk.box.area for chunk in program.arrivals if not chunk.travels}
     sent_at = {chunk.step: chunk for chunk in program.departures}
     written: dict[Chunk, float] = {}
     adders_free, interference = start, 0.0
@@ -281,13 +289,9 @@ def _play_reduction(program: Program, machine: Machine, engine: Engine) -> _Play
 
     adding = sum(map(alone, sums))
 
-    def write(chunk: Chunk, elements: int, ready: float) -> float:
-        unsent[chunk] -= elements
-        landed = (
-            wire.store(elements, ready, ends_chunk=not unsent[chunk]) if chunk.travels else ready
-        )
-        if unsent[chunk] == 0:
-            written[chunk] = landed + machine.launch
+    def complete(chunk: Chunk, elements: int, ready: float) -> float:
+        landed = wire.store(elements, ready, ends_chunk=True) if chunk.travels else ready
+        written[chunk] = landed + machine.launch
         return landed
 
     def ready_time(action: Sum) -> float:
@@ -301,24 +305,30 @@ def _play_reduction(program: Program, machine: Machine, engine: Engine) -> _Play
             + _SUM_DELAY * machine.launch
             + alone(action) * machine.memory_bandwidth / bandwidth
         )
-        return max([end, *(write(chunk, chunk.box.area, begin) for chunk in action.writes)])
+        return max([end, *(complete(chunk, chunk.box.area, begin) for chunk in action.writes)])
 
-    free, drained, tiles = [start] * engine.workers, [start] * engine.workers, 0
-    for group in lay_tiles(program, engine.height, engine.width):
-        for (row, column), chunks in group.items():
-            turn, tiles = tiles % engine.workers, tiles + 1
-            top, left = row * engine.height, column * engine.width
-            tile = Box(top, top + engine.height, left, left + engine.width)
-            # A worker holds one finished tile while it multiplies the next.
-            staged = free[turn] = max(free[turn] + engine.tile_seconds, drained[turn])
-            while turn == 0 and sums and (begin := max(adders_free, ready_time(sums[-1]))) < staged:
-                interference += alone(sums[-1])
-                adders_free = add_next(begin, engine.background_bandwidth)
-            drained[turn] = max([write(chunk, (tile & chunk.box).area, staged) for chunk in chunks])
+    chunks, groups = lay_tiles(program, engine.height, engine.width)
+    tiles = [parts for group in groups for parts in group.values()]
+    unsent, travels = [chunk.box.area for chunk in chunks], [chunk.travels for chunk in chunks]
+    free, drained = [start] * engine.workers, [start] * engine.workers
+    # Most of a search is spent here, and calls to `max` would double that.
+    for parts, turn in zip(tiles, itertools.cycle(range(engine.workers))):
+        # A worker holds one finished tile while it multiplies the next.
+        end = free[turn] + engine.tile_seconds
+        staged = free[turn] = drained[turn] = end if end > drained[turn] else drained[turn]
+        while turn == 0 and sums and (begin := max(adders_free, ready_time(sums[-1]))) < staged:
+            interference += alone(sums[-1])
+            adders_free = add_next(begin, engine.background_bandwidth)
+        for index, elements in parts:
+            unsent[index] -= elements
+            if not unsent[index]:
+                drained[turn] = max(drained[turn], complete(chunks[index], elements, staged))
+            elif travels[index]:
+                drained[turn] = wire.store(elements, staged, ends_chunk=False)
     # Once the GEMM has ended, every SM adds.
     now = max(max(drained), max(free) + _ADDING_INTERFERENCE * interference)
     now += engine.last_epilogue + machine.launch
     now += max(0.0, adders_free - now) * engine.background_bandwidth / machine.memory_bandwidth
     while sums:
         now = add_next(max(now, ready_time(sums[-1])), machine.memory_bandwidth)
-    return _Played(max(now, wire.free + machine.launch), engine.computing(tiles), adding)
+    return _Played(max(now, wire.free + machine.launch), engine.computing(len(tiles)), adding)

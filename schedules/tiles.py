@@ -6,8 +6,9 @@ from .program import Chunk, Product, Program
 
 TILE_K = 64  # of 16 bits. A stage of FP8 has as many bytes.
 
-# Tiles by row and column of the grid, with the chunks that each reads or writes.
-TileGroup = dict[tuple[int, int], list[Chunk]]
+# Tiles by row and column of the grid. Each has the index of every chunk that it reads or writes,
+# and how many of that chunk's elements it covers.
+TileGroup = dict[tuple[int, int], list[tuple[int, int]]]
 
 
 class Grid(NamedTuple):
@@ -29,28 +30,35 @@ class Grid(NamedTuple):
         return self.tile_n * self.cluster_n
 
 
-def _touched(start: int, stop: int, tile: int) -> range:
-    return range(start // tile, -(-stop // tile))
+def _overlaps(start: int, stop: int, tile: int) -> list[tuple[int, int]]:
+    """Each tile that a range touches, and by how much."""
+    edges = range(start - start % tile, stop, tile)
+    return [(edge // tile, min(stop, edge + tile) - max(start, edge)) for edge in edges]
 
 
-def lay_tiles(program: Program, height: int, width: int) -> list[TileGroup]:
-    """A group for each product, in order.
+def lay_tiles(program: Program, height: int, width: int) -> tuple[list[Chunk], list[TileGroup]]:
+    """The products' chunks, and a group for each product, in order.
 
     A tile that reads chunks belongs to the last product that it overlaps, so that it waits least.
     One that writes them belongs to the first, so that none leaves late.
     """
     products = [action for action in program.actions if isinstance(action, Product)]
-    chunks: TileGroup = {}
+    chunks: list[Chunk] = []
+    parts: TileGroup = {}
     owners: dict[tuple[int, int], int] = {}
-    for index, product in enumerate(products):
-        for chunk in product.reads or product.writes:
-            box = chunk.box
-            for row in _touched(box.top, box.bottom, height):
-                for column in _touched(box.left, box.right, width):
-                    chunks.setdefault((row, column), []).append(chunk)
-                    if product.reads or (row, column) not in owners:
-                        owners[row, column] = index
+    for owner, (_, reads, writes) in enumerate(products):
+        for index, chunk in enumerate(reads or writes, len(chunks)):
+            chunks.append(chunk)
+            across = _overlaps(chunk.box.left, chunk.box.right, width)
+            for row, rows in _overlaps(chunk.box.top, chunk.box.bottom, height):
+                for column, columns in across:
+                    if (place := (row, column)) not in parts:
+                        parts[place], owners[place] = [(index, rows * columns)], owner
+                        continue
+                    parts[place].append((index, rows * columns))
+                    if reads:
+                        owners[place] = owner
     groups: list[TileGroup] = [{} for _ in products]
-    for place, index in owners.items():
-        groups[index][place] = chunks[place]
-    return groups
+    for place, owner in owners.items():
+        groups[owner][place] = parts[place]
+    return chunks, groups

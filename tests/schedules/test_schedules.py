@@ -138,13 +138,15 @@ def test_each_tile_is_laid_once_with_its_chunks(collective, name, axis, sizes, h
     for program in itertools.chain(*builds(problem, name)):
         products = [action for action in program.actions if isinstance(action, Product)]
         chunks = [chunk for product in products for chunk in product.reads + product.writes]
-        groups = lay_tiles(program, height, width)
+        listed, groups = lay_tiles(program, height, width)
+        assert listed == chunks
         assert len(groups) == len(products)
         assert sorted(itertools.chain(*groups)) == sorted(tiles)
         for index, group in enumerate(groups):
             for place, laid in group.items():
                 tile = tiles[place]
-                assert laid == [chunk for chunk in chunks if (chunk.box & tile).area]
+                areas = enumerate((chunk.box & tile).area for chunk in chunks)
+                assert laid == [part for part in areas if part[1]]
                 overlapped = [i for i, p in enumerate(products) if (p.box & tile).area]
                 assert index == overlapped[-1 if collective == "gather" else 0]
 
