@@ -28,6 +28,7 @@ _ROW_BYTES = 2 * COLUMNS
 _ALL_ROWS = 8192  # 32 MiB
 _ROUND_SECONDS = 20e-6  # three kernels and a flag, whatever they carry
 _REPEATS = 5
+_DISTURBED = 1.5  # times as long as another measurement, which is more than noise
 _HEAD_START_CYCLES = 4_000_000  # lets the host get ahead, so that only the GPU is timed
 
 
@@ -129,25 +130,34 @@ def measure_link(transport: DeviceTransport, *, stores: bool, across: bool = Fal
 def link_of(
     transport: DeviceTransport, gpus: list[str], *, stores: bool = False, across: bool = False
 ) -> Link:
-    """Measured once for these GPUs and then remembered: plans, and so bits, repeat across jobs."""
+    """Remembered for these GPUs, so that plans, and with them bits, repeat across jobs.
+
+    Other work on the GPUs can only slow a measurement down, so a far faster one takes its place.
+    """
     which = (transport.hosts, across) if transport.hosts else ()
     name = hashlib.sha256(repr((transport.name, gpus, stores, *which)).encode()).hexdigest()[:32]
     path = cache_directory() / "links" / f"{name}.json"
-    remembered = transport.agreement.exchange(marshal.dumps(_read(path)))[0]
-    if figures := marshal.loads(remembered):
-        return Link(*figures)
     link = measure_link(transport, stores=stores, across=across)
     if transport.rank == 0:
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            files.replace(path, files.json_bytes({"version": 1, **link._asdict()}))
-    return link
+        size, remembered = _ALL_ROWS // transport.size * _ROW_BYTES, _read(path)
+        if remembered and _seconds(remembered, size) < _DISTURBED * _seconds(link, size):
+            link = remembered
+        else:
+            with contextlib.suppress(OSError):
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                files.replace(path, files.json_bytes({"version": 1, **link._asdict()}))
+    return Link(*marshal.loads(transport.agreement.exchange(marshal.dumps(tuple(link)))[0]))
 
 
-def _read(path: Path) -> tuple[float, ...] | None:
+def _seconds(link: Link, size: int) -> float:
+    """Of a copy and a store. Too long a latency gives too high a bandwidth, and here both count."""
+    return link.latency + size / link.bandwidth + link.store_latency + size / link.store_bandwidth
+
+
+def _read(path: Path) -> Link | None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(path.read_text())
-        figures = tuple(float(stored[field]) for field in Link._fields)
-        if stored["version"] == 1 and min(figures) > 0:
-            return figures
+        link = Link(*(float(stored[field]) for field in Link._fields))
+        if stored["version"] == 1 and min(link) > 0:
+            return link
     return None

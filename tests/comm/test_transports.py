@@ -50,7 +50,7 @@ def test_a_host_for_each_rank(case):
 
 @pytest.mark.parametrize(
     "case",
-    faked("aaa", [*FAULTS, "nccl_p2p_disable", "mistakes", "benchmarks"])
+    faked("aaa", [*FAULTS, "nccl_p2p_disable", "remembered_link", "mistakes", "benchmarks"])
     + on_gpus(2, ["lost_stores", "refused_mapping", "refused_2d_copies"], TEST_HOSTS=1),
 )
 def test_one_host_whose_peer_memory_fails(case):

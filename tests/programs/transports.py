@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -15,6 +16,8 @@ from distgemm.cuda.driver import CudaError
 from distgemm.functional import all_gather, reduce_scatter
 from distgemm.launch import launched_rank, launched_size
 from distgemm.ops import exchange
+from distgemm.runtime import link
+from distgemm.schedules.cost import Link
 from distgemm.schedules.program import Chunking
 from distgemm.spec.leaves import add_pairwise
 from distgemm.tools.bench import baselines
@@ -36,7 +39,7 @@ from tests.exact import (
     product,
     sharded_along_k,
 )
-from tests.jobs import chosen, reported
+from tests.jobs import FOLDER_VARIABLE, chosen, reported
 from tests.programs import encoded_operations, experts, gpu_operations
 
 TIMEOUT = 30
@@ -227,6 +230,18 @@ def nccl_p2p_disable(group, numbers):
                 assert ("NCCL_P2P_DISABLE" in other.last_plan.why) == (name == "nccl")
 
 
+def remembered_link(group, numbers):
+    """Jobs keep their plans through noise, but not those of a job that others disturbed."""
+    disturbed, idle = Link.nominal(37e9, 5e-6), Link.nominal(370e9, 5e-6)
+    noisy, lopsided_fit = Link.nominal(400e9, 4e-6), Link.nominal(3000e9, 60e-6)
+    jobs = [(disturbed,) * 2, (idle,) * 2, (noisy, idle), (disturbed, idle), (lopsided_fit, idle)]
+    with mock.patch.object(link, "cache_directory", return_value=Path(os.environ[FOLDER_VARIABLE])):
+        for measured, expected in jobs:
+            measuring = mock.patch.object(link, "measure_link", return_value=measured)
+            with measuring, dg.init(timeout=TIMEOUT) as other:
+                assert other.runtime.link == expected
+
+
 def mistakes(group, numbers):
     with pytest.raises(ValueError, match="schedule 'nccl' needs a group that uses NCCL"):
         check_gather(group, numbers, (64, 64), 64, schedule="nccl")
@@ -253,6 +268,7 @@ CASES += [
     by_nccl_alone,
     peer_memory_or_nothing,
     nccl_p2p_disable,
+    remembered_link,
     mistakes,
 ]
 FAULTS = [lost_stores, lost_copies, lost_flags, lost_chunks, refused_mapping, refused_2d_copies]
