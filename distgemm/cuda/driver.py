@@ -67,8 +67,8 @@ get_device = functools.cache(Device)
 
 
 def capture_id(stream: int) -> int | None:
-    """Identifies the graph capture that the stream is in, if any."""
-    if not check(cu.cuStreamIsCapturing(stream)):
+    """Identifies the graph capture that the stream is in, if any. The default stream has none."""
+    if not (stream and check(cu.cuStreamIsCapturing(stream))):
         return None
     return int(check(cu.cuStreamGetCaptureInfo(stream))[1])
 

@@ -164,7 +164,8 @@ class Launch:
 
     def __call__(self, slots: Slots = ()) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device)
-        with self._lock:
+        self._lock.acquire()  # `with` takes three times as long
+        try:
             for word, slot, offset in self._pointers:
                 self._words[word] = slots[slot].data_ptr() + offset
             for tensor_map, slot, offset in self._maps:
@@ -173,5 +174,7 @@ class Launch:
             if stream != self._stream:
                 self._config.hStream = self._stream = stream
             outcome = cu.cuLaunchKernelEx(self._config, self._function, self._address, 0)
+        finally:
+            self._lock.release()
         if outcome[0] is not SUCCESS:
             check(outcome)

@@ -45,14 +45,17 @@ class Bound:
     large_results: list[int] | None = None
     current: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
-    def __init__(self, frame: Frame, results: Tensors) -> None:
-        self._allocations, self._steps = frame.allocations, frame.steps
-        self._results = [locate(result)[0] for result in results]
+    def __init__(self, frame: Frame, results: Tensors, device: torch.device) -> None:
+        self._allocators = [
+            functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+            for shape, strides, dtype in frame.allocations
+        ]
+        self._steps, self._results = frame.steps, [locate(result)[0] for result in results]
 
     def __call__(self, tensors: Tensors) -> list[torch.Tensor]:
         slots: Any = [*tensors]
-        for shape, strides, dtype in self._allocations:
-            slots.append(tensors[0].new_empty_strided(shape, strides, dtype=dtype))
+        for allocate in self._allocators:
+            slots.append(allocate())
         for step in self._steps:
             step(slots)
         return [slots[slot] for slot in self._results]
@@ -106,7 +109,7 @@ def _bind(call: Call, aliased: tuple[bool, ...]) -> Bound:
     frame = call.frame.fork()
     with current():
         execute = functools.partial(family.bind, gpu, sms, frame)
-        bound = Bound(frame, call.bind(frame, None, aliased, execute))
+        bound = Bound(frame, call.bind(frame, None, aliased, execute), call.device)
     bound.current = current
     return bound
 
@@ -299,7 +302,7 @@ class Runtime:
                 _alone(binding, matrices)
 
         with self.poisoning_on_error():
-            bound = Bound(binding.frame, call.bind(binding.frame, agreed, aliased, execute))
+            bound = Bound(frame, call.bind(frame, agreed, aliased, execute), call.device)
         bound.plan, bound.round = plan, next(iter(rounds), None)
         bound.sizes, bound.large_results = agreed.sizes, large
         return bound
