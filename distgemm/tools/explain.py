@@ -19,9 +19,8 @@ Row = dict[str, str]
 
 _MOST_LISTED = 8
 _KERNELS = {
-    "stepwise": "one for each block",
-    "low-latency": "a GEMM and a low-latency one",
-    "nccl": "a GEMM and NCCL's",
+    "low-latency": "one whole GEMM and a low-latency kernel",
+    "nccl": "one whole GEMM and NCCL's kernel",
 }
 
 
@@ -44,11 +43,19 @@ def in_binary_units(size: int) -> str:
 def in_words(chunking: Chunking) -> str:
     words = ["whole blocks" if chunking.slabs == 1 else f"each block in {chunking.slabs} pieces"]
     if chunking.turns:
-        words = [f"whole blocks, but arrival {_listed(chunking.turns)} in {chunking.slabs} pieces"]
+        which = "first" if 1 in chunking.turns else "last"
+        words = [f"whole blocks, but the {which} to arrive in {chunking.slabs} pieces"]
     words += [f"announced {chunking.batch} at a time"] * (chunking.batch > 1)
     words += ["the later half multiplied at once"] * chunking.joined
     words += [SPANS[chunking.span]] if chunking.span in SPANS else []
     return ", ".join(words + ["sent by the GEMM kernel itself"] * chunking.pushed)
+
+
+def kernels_of(schedule: str, chunking: Chunking, executor: str) -> str:
+    if executor == "stepwise":
+        whole = schedule == "sequential" or chunking.span == "all"
+        return "one whole GEMM" if whole else "a GEMM for each part"
+    return _KERNELS.get(executor, "one kernel for the whole GEMM")
 
 
 def _listed(numbers: Sequence[int]) -> str:
@@ -118,7 +125,9 @@ class Explanation:
             {
                 "schedule": schedule,
                 "predicted": f"{seconds * 1e6:.1f} us",
-                "kernels": f"one, with tiles of {kernel}" if kernel else _KERNELS[executor],
+                "kernels": f"one, with tiles of {kernel}"
+                if kernel
+                else kernels_of(schedule, chunking, executor),
                 "sending": in_words(chunking),
                 "verdict": "chosen"
                 if (schedule, executor) == (plan.schedule, plan.executor)

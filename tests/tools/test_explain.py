@@ -84,7 +84,16 @@ def test_two_hosts():
 def test_every_schedule_and_cut_has_plain_words():
     meanings = sys.modules["distgemm.tools.cli.explain"]._MEANINGS
     assert meanings.keys() >= {name for names in SCHEDULES.values() for name in names}
-    assert in_words(Chunking(2, range(3, 4))) == "whole blocks, but arrival 3 in 2 pieces"
+    assert in_words(Chunking(2, range(1, 2))) == "whole blocks, but the first to arrive in 2 pieces"
+    assert in_words(Chunking(2, range(3, 4))) == "whole blocks, but the last to arrive in 2 pieces"
+
+
+def test_sequential_is_said_to_launch_one_gemm():
+    call = "explain --op gemm_reduce_scatter -n 4 --shape 2048x4096x8192 --backend portable"
+    output = output_of(f"{call} --schedule sequential")
+    assert "Choice:  sequential, with one whole GEMM\n" in output
+    assert re.search(r"^sequential .* us +one whole GEMM ", output, re.MULTILINE)
+    assert re.search(r"^direct .* us +a GEMM for each part ", output, re.MULTILINE)
 
 
 def test_a_model_gives_each_gemm_its_operation():

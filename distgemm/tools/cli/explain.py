@@ -13,7 +13,7 @@ from ...runtime.task import Setting
 from ...schedules.cost import CPU_LINK, NCCL_SMS, NVLINK, Link
 from ...schedules.program import number_hosts
 from ..bench.case import COLLECTIVES, Case, Size, check_choice
-from ..explain import Explanation, in_binary_units, in_words
+from ..explain import Explanation, in_binary_units, in_words, kernels_of
 from ..machine import H200
 from ..study.projection import shrunk
 from ..terminal import table
@@ -94,11 +94,7 @@ def _print_explanation(title: str, case: Case, sent_type: str, setting: Setting)
     explanation = Explanation(case, played, sent_type, setting)
     plan, local = explanation.plan, "x".join(map(str, case.local()))
     sms = f", {setting.sms} SMs" if setting.sms else ""
-    launches = "one kernel for the whole GEMM" if plan.kernel else "a kernel for each block"
-    if plan.executor == "nccl" or plan.chunking.span == "all":
-        launches = "whole GEMMs"
-    if plan.executor == "low-latency":
-        launches = "one whole GEMM and a low-latency kernel"
+    launches = kernels_of(plan.schedule, plan.chunking, plan.executor)
     network = f"Network: {_rates(setting.network)}\n" if setting.network else ""
     typer.echo(
         f"{title}{case.op} on {case.ranks} ranks, {case.operands}\n"
