@@ -72,6 +72,9 @@ class Spec(NamedTuple):
     final_activation: str | None = None  # stays when `activation` is left for after the call
 
 
+_GEMM = Spec("gemm")  # making it takes a twentieth of such a call
+
+
 class Layout(NamedTuple):
     """All of a tensor that a call's checks and launches depend on."""
 
@@ -109,7 +112,7 @@ def describe(
     if options:
         _normalise(options)
     if type(a) in _PLAIN_TENSORS and type(b) in _PLAIN_TENSORS and not (keywords or others):
-        return Spec(operation, **options), [a, b]
+        return Spec(operation, **options) if options or operation != "gemm" else _GEMM, [a, b]
     count = len(b) if isinstance(b, list | tuple) else 1
     if count == 0:
         raise ValueError("b is an empty list")
