@@ -59,10 +59,14 @@ class _Lean(torch.autograd.Function):
 
 
 def _nothing(x: torch.Tensor, others: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Zeros that depend on every input, so that this rank takes part in the backward pass."""
+    """Zeros that depend on every input, so that this rank takes part in the backward pass.
+
+    Squaring saves the input, as the other ranks' GEMMs do. A checkpoint runs its collectives again
+    when a saved tensor is first needed, and all ranks must do that at the same point.
+    """
     result = torch.zeros_like(x)
     for tensor in x, *others:
-        result = result + tensor.narrow(0, 0, 0).sum().to(x.dtype)
+        result = result + tensor.narrow(0, 0, 0).square().sum().to(x.dtype)
     return result
 
 

@@ -76,6 +76,15 @@ def checkpointed_and_compiled(group, numbers):
         assert_acts_like(model, plain, group)
 
 
+def checkpointed_on_a_rank_without_experts(group, numbers):
+    for sequence_parallel in False, True:
+        options = TINY | {"num_local_experts": 1, "num_experts_per_tok": 1}
+        plain = small("mixtral", **options).to(group.device)
+        model = dg.nn.parallelize(copy.deepcopy(plain), group, sequence_parallel=sequence_parallel)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        assert_acts_like(model, plain, group)
+
+
 def in_fp8(group, numbers):
     x = torch.randn(1, 20, 96, generator=numbers.generator, device=group.device)
     for family, scaling in itertools.product(("mixtral", "gpt_oss"), ("tensor", "row", "128x128")):
@@ -125,7 +134,14 @@ def real_sizes(group, numbers):
         assert sharded >= 0.9 * total
 
 
-CASES = [families, checkpointed_and_compiled, in_fp8, by_a_plan, real_sizes]
+CASES = [
+    families,
+    checkpointed_and_compiled,
+    checkpointed_on_a_rank_without_experts,
+    in_fp8,
+    by_a_plan,
+    real_sizes,
+]
 
 if __name__ == "__main__":
     main(CASES)
