@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._library.custom_ops import CustomOpDef
 from torch._library.effects import EffectType
+from torch.autograd import forward_ad
 
 from ..ops.table import LOCAL, OPERATIONS
 from ..runtime.group import group_with_id
@@ -28,6 +29,11 @@ _TYPES = {
 _FIELDS = [f"{_TYPES[kind]} {name}" for name, kind in Spec.__annotations__.items()][1:]
 _SCHEMA = f"(Tensor[] tensors, int? group, {', '.join(_FIELDS)}) -> Tensor[]"
 
+NO_TRANSFORMS = (
+    "does not support torch.func's transforms or forward-mode derivatives; use "
+    "torch.autograd.grad, with create_graph=True for higher orders"
+)
+
 
 def define(
     name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], *, collective: bool
@@ -39,6 +45,8 @@ def define(
     )
 
     def trace(*arguments: Any) -> Any:
+        if forward_ad._current_level >= 0:  # a custom op would drop the tangents in silence
+            raise NotImplementedError(f"{name} {NO_TRANSFORMS}")
         if collective:
             keep_in_order(name)
         return fake(*arguments)

@@ -16,7 +16,7 @@ from ..spec.dtypes import is_fp8
 from ..spec.epilogue import activate
 from ..spec.leaves import widened
 from ..spec.spec import Spec
-from .custom_ops import OPS, spec_of
+from .custom_ops import NO_TRANSFORMS, OPS, spec_of
 
 Tensors = Sequence[torch.Tensor]
 Gradients = Sequence[torch.Tensor | None]
@@ -77,10 +77,7 @@ def _by_autograd(spec: Spec, tensors: Tensors, group: Group | None) -> Tensors:
 def refuse_transforms(operation: str, tensors: Tensors) -> None:
     duals = map(forward_ad.unpack_dual, tensors)
     if _is_transforming() or any(dual.tangent is not None for dual in duals):
-        raise NotImplementedError(
-            f"{operation} does not support torch.func's transforms or forward-mode "
-            "derivatives; use torch.autograd.grad, with create_graph=True for higher orders"
-        )
+        raise NotImplementedError(f"{operation} {NO_TRANSFORMS}")
 
 
 def _check_early(spec: Spec, tensors: Tensors, group: Group | None, differentiates: bool) -> None:

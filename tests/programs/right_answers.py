@@ -169,6 +169,9 @@ def other_transforms_raise(group, numbers):
     for call, transform in itertools.product(calls, transforms):
         with pytest.raises(NotImplementedError, match="does not support torch"):
             transform(call)
+    for call, transform in [(calls[1], transforms[0]), (calls[-1], dual)]:
+        with pytest.raises(RuntimeError, match="does not support torch"):
+            torch.compile(transform, backend="aot_eager")(call)
     with forward_ad.dual_level():
         assert (dg.gemm(a, b) == 2).all()  # no argument has a tangent
 
