@@ -149,7 +149,7 @@ class _Sequence(OnGroup):
         def usual(value: Any) -> Any:
             if value is last:
                 return last if self.has_head else whole(last)
-            if isinstance(value, tuple) and any(entry is last for entry in value):
+            if type(value) is tuple:
                 return tuple(self._hidden_state(entry, last) for entry in value)
             return value
 
@@ -160,8 +160,11 @@ class _Sequence(OnGroup):
         return output
 
     def _hidden_state(self, x: Any, last: torch.Tensor) -> Any:
-        if x is last or x is None:
+        """Any of them may be left out, so they are known by their batch and hidden sizes."""
+        if x is last or not isinstance(x, torch.Tensor):
             return whole(x)
+        if x.dim() != last.dim() or x.shape[::2] != last.shape[::2]:
+            return x
         sizes = self.group.runtime.from_every_rank("output_hidden_states", x.shape[DIM])
         return self.gather(x, sizes) if sum(sizes) == last.shape[DIM] else x
 

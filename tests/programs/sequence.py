@@ -88,6 +88,9 @@ def usual_outputs(group, numbers):
     close(results[0].attentions, results[1].attentions)
     assert {type(x) for x in (results[0].logits, *results[0].hidden_states)} == {torch.Tensor}
     close(results[0].hidden_states, results[1].hidden_states)
+    for extras in {"output_hidden_states": [1]}, {"output_hidden_states": True}:
+        options = extras | {"tie_last_hidden_states": False}  # so that the last norm's is not one
+        close(*(each(tokens, **options).hidden_states for each in (model, plain)))
     close(model.model(tokens).last_hidden_state, plain.model(tokens).last_hidden_state)
     close(*(each(tokens, logits_to_keep=2).logits for each in (model, plain)))
     for each in model, plain:  # a loss that uses other outputs too
