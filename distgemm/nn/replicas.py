@@ -72,7 +72,8 @@ def replicate(model: nn.Module, group: Group, mesh: DeviceMesh) -> None:
 def declare(model: nn.Module, *, recurse: bool = True) -> None:
     for module in model.modules() if recurse else [model]:
         for gradient in vars(module).get("_replicas", {}).values():
-            gradient.is_declared = True
+            if not gradient.is_declared:  # an earlier backward pass may have seen all the data
+                gradient.is_declared, gradient.needs_sum = True, None
 
 
 def compute_locally(module: Any, group: Group) -> None:

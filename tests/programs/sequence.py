@@ -137,6 +137,14 @@ def logits_used_later(group, numbers):
     assert_same_gradients(model, plain)
 
 
+def divided_after_a_step(group, numbers):
+    plain = small("llama").to(group.device)
+    model = copy.deepcopy(plain)
+    for divides in False, True:
+        dg.nn.parallelize(model, group, sequence_parallel=divides)
+        assert_same_step(model, plain, batch(7, group))
+
+
 def lora(group, numbers):
     import peft
 
@@ -260,6 +268,7 @@ CASES = [
     ways_to_run,
     custom_functions,
     logits_used_later,
+    divided_after_a_step,
     lora,
     compiled,
     dropout,
