@@ -109,6 +109,15 @@ class Lazy(torch.Tensor):
         arguments, keywords = tree_map_only(Lazy, Lazy.whole, (arguments, keywords))
         return function(*arguments, **keywords)
 
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        """`torch.tensor`, TorchScript and C++ code come here without asking the method above."""
+        with torch.overrides.enable_reentrant_dispatch():  # the whole keeps its graph
+            arguments, keywords = tree_map_only(Lazy, Lazy.whole, (arguments, keywords or {}))
+        return function(*arguments, **keywords)
+
 
 class Gathered(Lazy):
     """Every rank's tokens, of which this rank has `part`. The column `layers` share one gather."""

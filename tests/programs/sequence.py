@@ -137,6 +137,18 @@ def logits_used_later(group, numbers):
     assert_same_gradients(model, plain)
 
 
+def logits_read_from_cpp(group, numbers):
+    (plain, model), tokens, found = pair("llama", group), batch(7, group), []
+    for each in model, plain:
+        logits = each(tokens, labels=tokens).logits
+        found.append(torch.as_tensor(logits, dtype=torch.float64))
+        (found[-1].square().mean() + logits.sin().mean()).backward()
+        with torch.inference_mode():
+            close(torch.asarray(each(tokens, labels=tokens).logits, copy=True), found[-1].float())
+    close(*found)
+    assert_same_gradients(model, plain)
+
+
 def divided_after_a_step(group, numbers):
     plain = small("llama").to(group.device)
     model = copy.deepcopy(plain)
@@ -268,6 +280,7 @@ CASES = [
     ways_to_run,
     custom_functions,
     logits_used_later,
+    logits_read_from_cpp,
     divided_after_a_step,
     lora,
     compiled,
