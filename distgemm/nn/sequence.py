@@ -4,10 +4,10 @@ From the first layer to the last norm a rank holds only its tokens. Each block o
 its attention, sees lazy tensors of every token, and so runs its own code unchanged.
 """
 
-import collections
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from .. import functional
 from ..runtime.group import Group
@@ -244,33 +243,59 @@ class _Logits(Lazy):
 
     part: torch.Tensor
     head: Layout
-    hooks: collections.OrderedDict[int, Any]
+    retained: torch.Tensor | None
     has_loss = False
 
     @classmethod
     def around(cls, part: torch.Tensor, width: int, head: Layout) -> "_Logits":
-        hooks = collections.OrderedDict[int, Any]()
-
-        def compute() -> torch.Tensor:
-            logits = gather_features(part, width, head)
-            for hook in hooks.values():
-                logits.register_hook(hook)  # type: ignore[no-untyped-call]
-            return logits
-
         shape = *part.shape[:-1], width
+        compute = functools.partial(gather_features, part, width, head)
         to_part = functools.partial(functional.shard, group=head.group, dim=part.dim() - 1)
-        return cls.of(shape, part, compute, to_part, part=part, head=head, hooks=hooks)
+        return cls.of(shape, part, compute, to_part, part=part, head=head)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if function in _WATCHERS and arguments[0].has_loss:
+            return _WATCHERS[function](*arguments, **keywords or {})
+        return super().__torch_function__(function, types, arguments, keywords)
+
+    def _register_hook(self, hook: Any) -> Any:
+        """The loss's gradient reaches only the part, so the hook goes there."""
+        width, head = self.shape[-1], self.head
+
+        def on_part(grad: torch.Tensor) -> torch.Tensor | None:
+            changed = hook(gather_features(grad, width, head))
+            return None if changed is None else functional.shard(changed, head.group, -1)
+
+        # FSDP hooks every result, only to learn that the backward pass has begun.
+        is_fsdp = str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp")
+        return self.part.register_hook(hook if is_fsdp else on_part)  # type: ignore[no-untyped-call]
+
+    def _retain_grad(self) -> None:
+        def retain(grad: torch.Tensor) -> None:
+            if (logits := alive()) is not None:
+                logits.retained = grad if logits.retained is None else logits.retained + grad
+                logits.whole().grad = logits.retained
+
+        if "retained" not in vars(self):
+            self.retained, alive = None, weakref.ref(self)  # the graph must not keep them alive
+            self.whole()
+            self._register_hook(retain)
 
     def _deferred(self, function: Any, arguments: Any, keywords: Any) -> Any:
-        """Scaling and capping work on each logit alone, and FSDP hooks every result."""
-        if function is torch.Tensor.register_hook and self.has_loss:
-            handle = RemovableHandle(self.hooks)
-            self.hooks[handle.id] = arguments[0]
-            return handle
+        """Scaling and capping work on each logit alone."""
         is_scalar = not keywords and all(type(value) in (int, float) for value in arguments)
         if is_scalar and getattr(function, "__name__", "") in ("mul", "div", "tanh", "float"):
             return self.around(function(self.part, *arguments), self.shape[-1], self.head)
         return super()._deferred(function, arguments, keywords)
+
+
+_WATCHERS: dict[Any, Any] = {
+    torch.Tensor.register_hook: _Logits._register_hook,
+    torch.Tensor.retain_grad: _Logits._retain_grad,
+}
 
 
 def _head(head: Any, input: torch.Tensor) -> Any:

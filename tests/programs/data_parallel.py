@@ -26,6 +26,7 @@ from tests.programs.transformer import (
     equal,
     pair_of_models,
     shared_folder,
+    spy,
     train,
     whole,
 )
@@ -114,8 +115,9 @@ def fsdp_with_sequence_parallelism(world, numbers):
         for part in *model.model.layers, *[model.lm_head] * has_own_unit, model:
             fully_shard(part, mesh=mesh["dp"])
         result = model(tokens, labels=tokens)
-        result.loss.backward()
-        assert has_own_unit or result.logits._value is None
+        with spy("all_gather") as copies:
+            result.loss.backward()
+        assert has_own_unit or (result.logits._value is None and not copies.called)
         assert_same_gradients(model, plain)
 
 

@@ -137,6 +137,20 @@ def logits_used_later(group, numbers):
     assert_same_gradients(model, plain)
 
 
+def gradient_of_the_logits(group, numbers):
+    """That of the loss is part of it, although the loss never saw the whole logits."""
+    (plain, model), tokens, found = pair("gemma2", group), batch(7, group), []
+    for each in model, plain:
+        result = each(tokens, labels=tokens)
+        result.logits.register_hook(lambda grad: grad.flip(-1))
+        result.logits.retain_grad()
+        result.loss.backward(retain_graph=True)
+        (result.loss + result.logits.square().mean()).backward()
+        found.append(result.logits.grad)
+    close(*found)
+    assert_same_gradients(model, plain)
+
+
 def logits_read_from_cpp(group, numbers):
     (plain, model), tokens, found = pair("llama", group), batch(7, group), []
     for each in model, plain:
@@ -280,6 +294,7 @@ CASES = [
     ways_to_run,
     custom_functions,
     logits_used_later,
+    gradient_of_the_logits,
     logits_read_from_cpp,
     divided_after_a_step,
     lora,
