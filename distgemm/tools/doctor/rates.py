@@ -32,7 +32,7 @@ def describe_machine(group: Group, topology: Topology, path: Path) -> Iterator[F
         yield Finding(
             "FAILED",
             "--machine needs a GPU of its own for each rank, all on one host",
-            "Run it there, or copy a built-in description and edit that.",
+            "Run it there, or edit the sample description in docs/tools.md.",
         )
         return
     runtime = group.runtime
