@@ -41,6 +41,10 @@ def packed(dim: int) -> Placement:
     return placement
 
 
+def is_packed(placement: Placement) -> bool:
+    return isinstance(placement, _StridedShard)
+
+
 def own_spans(tensor: DTensor, dim: int) -> list[range]:
     """The indices along `dim` that this rank holds, in the order in which it holds them."""
     spans, mesh = [range(tensor.shape[dim])], tensor.device_mesh
@@ -50,8 +54,8 @@ def own_spans(tensor: DTensor, dim: int) -> list[range]:
     for axis, placement in cuts:
         if not isinstance(placement, Shard | _StridedShard) or placement.dim % tensor.dim() != dim:
             continue
-        is_packed = isinstance(placement, _StridedShard) and axis == mesh.ndim - 1
-        parts, total = int(placement.split_factor) if is_packed else 1, sum(map(len, spans))  # type: ignore[union-attr]
+        has_parts = is_packed(placement) and axis == mesh.ndim - 1
+        parts, total = int(placement.split_factor) if has_parts else 1, sum(map(len, spans))  # type: ignore[union-attr]
         wanted = [
             _chunk(_chunk(range(total), part, parts), mesh.get_local_rank(axis), mesh.size(axis))
             for part in range(parts)

@@ -22,7 +22,7 @@ from . import blocks, expert_modules, huggingface, randomness, sequence
 from .forward import Layout, embedding, install, layout_of, linear
 from .fp8 import Model
 from .heads import with_too_few_heads
-from .parameters import own_part, packed, place, shell
+from .parameters import is_packed, own_part, packed, place, shell
 from .rehearsal import rehearse, rehearse_sequence
 from .replicas import checksum, compute_locally, declare, mesh_for, replicate
 from .styles import can_shard_embedding, group_of, shard_shapes, take_over
@@ -100,7 +100,7 @@ def parallelize(
             rehearse_sequence(pretrained)
         if pretrained is not None and group.size > 1:
             shapes = shard_shapes(model, mesh) | _local_shapes(steps, mesh)
-            rehearse(pretrained, shapes, groups, was_sharded)
+            rehearse(pretrained, shapes, groups, _packing(model, steps), was_sharded)
     except (TypeError, ValueError) as error:
         group.runtime.reject(error)
     _check_ranks_agree(model, (sorted(styles.items()), sequence_parallel), group)
@@ -292,6 +292,15 @@ def _local_shapes(steps: dict[str, _Step], mesh: DeviceMesh) -> dict[Any, torch.
                 part = part.narrow(0, *layout.own_rows)
             shapes[module, key] = part.shape
     return shapes
+
+
+def _packing(model: nn.Module, steps: dict[str, _Step]) -> set[nn.Module]:
+    """The modules that have a packed weight, or are about to."""
+    placed = [(step.module, how) for step in steps.values() for how in step.placements.values()]
+    for module in model.modules():
+        own: Iterator[Any] = module.parameters(recurse=False)
+        placed += [(module, p.placements[-1]) for p in own if isinstance(p, DTensor)]
+    return {module for module, placement in placed if is_packed(placement)}
 
 
 def _check_ranks_agree(model: nn.Module, plan: object, group: Group) -> None:

@@ -2,7 +2,7 @@
 
 import collections
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from types import FrameType, MethodType
 from typing import Any
 
@@ -17,6 +17,7 @@ _ALONG_A_DIMENSION = {
     *("sum", "mean", "std", "var", "norm", "linalg_vector_norm", "amax", "logsumexp", "cumsum"),
     *("softmax", "log_softmax", "normalize", "layer_norm", "rms_norm", "topk", "chunk"),
 }
+_HALVING = "chunk(2)"
 _LENGTH, _PART = 7, 3
 
 
@@ -24,15 +25,23 @@ def rehearse(
     model: nn.Module,
     shapes: Mapping[Any, torch.Size],
     groups: Mapping[nn.Module, int],
+    packing: Collection[nn.Module],
     was_sharded: bool,
 ) -> None:
     """Raises if the model's code would fail on shards of these shapes, or reduce across them.
 
     Code that reads values fails on the meta device in any case, so only what differs from the
-    unsharded copy counts.
+    unsharded copy counts. The modules in `packing` have a packed weight.
     """
+    halving = {
+        name.removesuffix(".base_layer").rpartition(".")[0]
+        if isinstance(module, nn.Linear)
+        else name
+        for name, module in model.named_modules()
+        if module in packing
+    }
     whole, sharded = _Run(meta_copy(model, {}, {})), _Run(meta_copy(model, shapes, groups))
-    if problem := sharded.departure_from(whole):
+    if problem := sharded.departure_from(whole, halving):
         first = (
             "its shards; load the model unsharded, and" if was_sharded else "this plan's shards;"
         )
@@ -136,12 +145,15 @@ class _Run(TorchFunctionMode):
             self.failure = self._place(reversed(list(traceback.walk_tb(error.__traceback__))))
             self.error = str(error).partition("\n")[0]
 
-    def departure_from(self, usual: "_Run") -> str | None:
-        """The start of a sentence about the first difference."""
+    def departure_from(self, usual: "_Run", halving: Collection[str] = ()) -> str | None:
+        """The start of a sentence about the first difference.
+
+        The modules named in `halving` may cut a shard in two, since it has a part of each half.
+        """
         for (place, operation, length), other in zip(self.steps, usual.steps, strict=False):
             if (place, operation) != other[:2]:
                 break
-            if length != other[2]:
+            if length != other[2] and not (operation == _HALVING and place[0] in halving):
                 return f"{place[0]} would take a wrong {operation} of"
         # The other ends sooner if the model's own counts, such as of heads, already suit shards.
         is_comparable = usual.failure is None or len(self.steps) <= len(usual.steps)
@@ -166,5 +178,6 @@ class _Run(TorchFunctionMode):
                 is_given = len(arguments) > position and not name.endswith("_norm")
                 dim = arguments[position] if is_given else -1
             length = x.shape[dim if type(dim) is int else -1]
+            name = _HALVING if name == "chunk" and len(result) == 2 else name
             self.steps.append((self._place(traceback.walk_stack(None)), name, length))
         return result

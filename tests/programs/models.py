@@ -139,6 +139,23 @@ def refusals(group, numbers):
             each.resize_token_embeddings(65)
 
 
+def packed_weights(group, numbers):
+    """The model's own code cuts their results in two, which is right only if they are packed."""
+    plain = small("llama4_text", intermediate_size_mlp=112, num_local_experts=3)
+    for parameter in plain.parameters():  # zero experts would hide mistakes
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    model = dg.nn.parallelize(copy.deepcopy(plain.to(group.device)), group)
+    assert_acts_like(model, plain, group)
+
+    plain = small("phi3").to(group.device)
+    model, gate = copy.deepcopy(plain), "model.layers.*.mlp.gate_up_proj"
+    plan = {gate: "packed_colwise", "model.layers.*.mlp.down_proj": "rowwise"}
+    with pytest.raises(ValueError, match="mlp would take a wrong chunk"):
+        dg.nn.parallelize(model, group, plan | {gate: "colwise"})
+    dg.nn.parallelize(model, group, plan)
+    assert_acts_like(dg.nn.parallelize(model, group), plain, group)
+
+
 def shared_modules(group, numbers):
     plain = small("llama", tie_word_embeddings=True).to(group.device)
     first, second = (layer.mlp for layer in plain.model.layers)
@@ -366,6 +383,7 @@ def smollm(group, numbers):
 CASES = [
     families,
     refusals,
+    packed_weights,
     shared_modules,
     shared_inputs,
     the_share_is_reported,

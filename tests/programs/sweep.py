@@ -81,6 +81,8 @@ SPECIAL = {
     "kolibri1_1": {"index_num_heads": 2, "index_layers": [3], "kv_source_layers": [0, 1, 2, 3]},
     "laguna": {"num_attention_heads_per_layer": [4] * 4},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "llama4": {"moe_layers": [1, 3]},
+    "llama4_text": {"moe_layers": [1, 3]},
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
     "phi4_multimodal": {
