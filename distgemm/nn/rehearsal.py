@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from .sequence import DIM, split_arguments, stack_of
+from .sequence import DIM, divide_layer_inputs, split_arguments, stack_of
 
 # These give another result on a part of a dimension than that part of their result on the whole.
 _ALONG_A_DIMENSION = {
@@ -69,16 +69,18 @@ def rehearse_sequence(model: Any) -> None:
 
     def after(self: nn.Module, _: object, output: Any) -> Any:
         old, new = (_PART, _LENGTH) if self is stack.last_norm else (_LENGTH, _PART)
-        if isinstance(output, tuple):
-            return _resized(output[0], old, new), *output[1:]
-        return _resized(output, old, new)
+        x = output[0] if isinstance(output, tuple) else output
+        x = _resized(x[None], old, new)[0] if x.dim() == 2 else _resized(x, old, new)
+        return (x, *output[1:]) if isinstance(output, tuple) else x
 
     stack.layers[0].register_forward_pre_hook(before(_LENGTH, _PART), with_kwargs=True)
+    divide_layer_inputs(stack, lambda x: _resized(x, _LENGTH, _PART))
     stack.last_norm.register_forward_hook(after)
     for block in stack.blocks:
         block.register_forward_pre_hook(before(_PART, _LENGTH), with_kwargs=True)
         block.register_forward_hook(after)
-    if problem := _Run(divided).departure_from(_Run(whole)):
+    # A multimodal model's own code may end a run before its decoder begins.
+    if problem := _Run(divided, stack.base).departure_from(_Run(whole, stack_of(whole).base)):
         raise ValueError(f"{problem} a part of the tokens; leave out sequence_parallel")
 
 
@@ -132,7 +134,7 @@ def _unquantized(module: Any, x: torch.Tensor, *_: object, **__: object) -> torc
 class _Run(TorchFunctionMode):
     """A forward pass: where it works along a dimension and how long that is, and where it fails."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, entry: nn.Module | None = None) -> None:
         super().__init__()
         self._names = {id(module): name for name, module in model.named_modules()}
         self.steps: list[tuple[tuple[str, int], str, int]] = []
@@ -140,7 +142,7 @@ class _Run(TorchFunctionMode):
         tokens = torch.zeros((1, _LENGTH), dtype=torch.long, device="meta")
         try:
             with torch.no_grad(), self:
-                model(input_ids=tokens, use_cache=True)
+                (entry or model)(input_ids=tokens, use_cache=True)
         except Exception as error:
             self.failure = self._place(reversed(list(traceback.walk_tb(error.__traceback__))))
             self.error = str(error).partition("\n")[0]

@@ -7,8 +7,9 @@ its attention, sees lazy tensors of every token, and so runs its own code unchan
 import contextlib
 import dataclasses
 import functools
+import inspect
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -27,6 +28,14 @@ from .replicas import declare
 
 DIM = 1  # of `[batch, sequence, hidden]`
 
+_WRAPPED = "language_model", "text_model", "model"
+_TEXT_INPUTS = {
+    *("input_ids", "inputs_embeds", "per_layer_inputs", "attention_mask", "position_ids"),
+    *("past_key_values", "cache", "use_cache", "cache_position", "logits_to_keep", "kwargs"),
+    *("output_attentions", "output_hidden_states", "return_dict"),
+}
+_PER_TOKEN = "per_layer_input"
+
 
 class Stack(NamedTuple):
     """The modules of a model at which the tokens are divided or joined."""
@@ -38,7 +47,7 @@ class Stack(NamedTuple):
 
 
 def stack_of(model: Any) -> Stack:
-    base = getattr(model, "base_model", None)
+    base = _decoder_of(model)
     children = dict(base.named_children()) if isinstance(base, nn.Module) else {}
     later = list(children)[list(children).index("layers") + 1 :] if "layers" in children else []
     norms = [children[name] for name in later if _is_norm(children[name])]
@@ -50,8 +59,27 @@ def stack_of(model: Any) -> Stack:
     return Stack(base, layers, [block for layer in layers for block in _blocks(layer)], norms[0])
 
 
+def _decoder_of(model: Any) -> Any:
+    """The base model, or the language model that it wraps."""
+    base = outer = getattr(model, "base_model", None)
+    while isinstance(base, nn.Module) and "layers" not in base._modules:
+        base = next(filter(None, map(base._modules.get, _WRAPPED)), None)
+    # The rehearsal has only text, so it would miss what the decoder does with any other input.
+    if base is not None and base is not outer and (others := _inputs(base) - _TEXT_INPUTS):
+        raise ValueError(
+            f"{type(base).__name__} takes {' and '.join(sorted(others))}, which may need every "
+            "token between its layers; leave out sequence_parallel"
+        )
+    return base
+
+
+def _inputs(module: nn.Module) -> set[str]:
+    return set(inspect.signature(module.forward).parameters)
+
+
 def _is_norm(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("Norm")
+    module = module._modules.get("original_module") or module  # if PEFT trains a copy of it
+    return any(kind.__name__.endswith("Norm") for kind in type(module).__mro__)
 
 
 def _blocks(layer: nn.Module) -> Iterator[nn.Module]:
@@ -69,19 +97,35 @@ def split_arguments(arguments: Any, keywords: Any) -> tuple[Any, Any]:
     return keywords["hidden_states"], lambda x: (arguments, keywords | {"hidden_states": x})
 
 
+def divide_layer_inputs(stack: Stack, divide: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Gemma 4 gives each layer an embedding of its own, after the hidden states."""
+    for layer in stack.layers:
+        if list(inspect.signature(layer.forward).parameters)[1:2] == [_PER_TOKEN]:
+            layer.register_forward_pre_hook(functools.partial(_divide_second, divide))
+
+
+def _divide_second(divide: Any, _: nn.Module, arguments: Any) -> Any:
+    if len(arguments) < 2 or arguments[1] is None:
+        return None
+    return arguments[0], divide(arguments[1]), *arguments[2:]
+
+
 def install(model: Any, group: Group) -> None:
     stack = stack_of(model)
     if "_sequence" in vars(stack.base):
         return
     state = vars(stack.base)["_sequence"] = _Sequence(group)
     stack.layers[0].register_forward_pre_hook(state.divide, with_kwargs=True)
+    divide_layer_inputs(stack, state.own_tokens)
+    if "logits_to_keep" in _inputs(stack.base):
+        stack.base.register_forward_pre_hook(_keep_every_token, with_kwargs=True)
     stack.last_norm.register_forward_hook(state.join)
     stack.base.register_forward_hook(state.after_base, always_call=True)
     for block in stack.blocks:
         vars(block).update(_sequence=state, _forward=block.forward)
         block.forward = MethodType(_block, block)
     inside = {module for block in stack.blocks for module in block.modules()}
-    for module in [*stack.layers.modules(), stack.last_norm]:
+    for module in [*stack.layers.modules(), *stack.last_norm.modules()]:
         if module not in inside:
             declare(module, recurse=False)
             if type(module) is nn.Dropout:
@@ -93,6 +137,11 @@ def install(model: Any, group: Group) -> None:
         vars(head).update(_sequence=state, forward=MethodType(_head, head))
         if getattr(model.loss_function, "__name__", "") == "ForCausalLMLoss":
             model.loss_function = _loss
+
+
+def _keep_every_token(_: nn.Module, arguments: Any, keywords: Any) -> Any:
+    """This decoder would cut each rank's part between two layers. The head still selects."""
+    return arguments, keywords | {"logits_to_keep": 0}
 
 
 class _Sequence(OnGroup):
@@ -118,6 +167,9 @@ class _Sequence(OnGroup):
         if length != self.uneven_length:  # a compiled checkpoint allows no assignment
             self.uneven_length = length
         return replaced(self.shard(x))
+
+    def own_tokens(self, x: torch.Tensor) -> Any:
+        return x if self.is_decoding else self.shard(x)
 
     def shard(self, x: torch.Tensor) -> Any:
         part = functional.shard(x, self.group, DIM).clone(memory_format=torch.contiguous_format)
@@ -194,6 +246,8 @@ def _block(block: Any, *arguments: Any, **keywords: Any) -> Any:
     result = output[0] if isinstance(output, tuple) else output
     if isinstance(result, _Unreduced) and result._value is None:
         result = result.scatter()
+    elif result.dim() == 2:  # Llama 4's experts leave it to the layer to restore the batch
+        result = state.shard(whole(result).unflatten(0, x.shape[:-1])).flatten(0, 1)
     else:
         result = state.shard(whole(result))
     return (result, *map(whole, output[1:])) if isinstance(output, tuple) else result

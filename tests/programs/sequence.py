@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import distgemm as dg
@@ -47,6 +48,52 @@ def families(group, numbers):
             assert_same_step(model.train(), plain.train(), tokens)
             options = {"max_new_tokens": 3, "do_sample": False}
             equal(*(each.eval().generate(tokens, **options) for each in (model, plain)))
+
+
+def other_layers(group, numbers):
+    """A norm by another name, a block that drops the batch, and a layer's second input."""
+    gemma = {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,  # before which the decoder would drop unwanted tokens
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "global_head_dim": 8,
+        "vocab_size_per_layer_input": 64,
+        "hidden_size_per_layer_input": 16,
+    }
+    for family, changes in [
+        ("nemotron", {}),
+        ("llama4_text", {"intermediate_size_mlp": 112, "num_local_experts": 3}),
+        ("gemma4_text", gemma),
+    ]:
+        plain, model = pair(family, group, **changes)
+        assert_same_step(model, plain, batch(7, group))
+        with torch.no_grad():
+            for tokens in batch(1, group), batch(3, group):
+                close(*(each.eval()(tokens, logits_to_keep=1).logits for each in (model, plain)))
+
+
+def beside_images(group, numbers):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(**sizes, num_hidden_layers=1, image_size=4, patch_size=2)
+    config = transformers.LlavaConfig(
+        vision_config=vision,
+        text_config=small("llama").config,
+        image_token_index=63,
+        vision_feature_layer=-1,
+    )
+    plain = transformers.LlavaForConditionalGeneration(config).to(group.device)
+    model = dg.nn.parallelize(copy.deepcopy(plain), group, sequence_parallel=True)
+    tokens, images = batch(7, group) % 63, torch.randn(2, 3, 4, 4).to(group.device)
+    tokens[:, 1:5] = 63
+    losses = [each(tokens, pixel_values=images, labels=tokens).loss for each in (model, plain)]
+    close(*losses)
+    for loss in losses:
+        loss.backward()
+    assert_same_gradients(model, plain)
+    with torch.device("meta"):
+        deep = transformers.Qwen3VLForConditionalGeneration(transformers.Qwen3VLConfig())
+    with pytest.raises(ValueError, match="deepstack_visual_embeds"):
+        dg.nn.parallelize(deep, group, sequence_parallel=True)
 
 
 def operations(group, numbers):
@@ -174,7 +221,9 @@ def divided_after_a_step(group, numbers):
 def lora(group, numbers):
     import peft
 
-    config = peft.LoraConfig(target_modules=["q_proj", "o_proj"], init_lora_weights=False)
+    config = peft.LoraConfig(
+        target_modules=["q_proj", "o_proj"], modules_to_save=["norm"], init_lora_weights=False
+    )
     plain = peft.get_peft_model(small("llama"), config).to(group.device)
     model = dg.nn.parallelize(copy.deepcopy(plain), group, sequence_parallel=True)
     assert_same_step(model, plain, batch(7, group))
@@ -288,6 +337,8 @@ def memory(group, numbers):
 
 CASES = [
     families,
+    other_layers,
+    beside_images,
     operations,
     capped_logits_stay_divided,
     usual_outputs,
