@@ -320,7 +320,7 @@ def _backward(
             grad_a, grad_b = formula(product)
     wholes = {"a": grad_a, "x": grad_a, "b": grad_b, "rms_norm": grad_norm}
     if any(having("bias", spec, needs)):
-        wholes["bias"] = _as_rows(grad).sum(0)
+        wholes["bias"] = _as_rows(grad).sum(0, dtype=torch.float32)
     if any(having("c", spec, needs)):
         wholes["c"] = grad if spec.beta is None else grad * spec.beta
     widths = spec.sparse_shapes[1::2] if spec.sparse_shapes else [b.shape[-1] for b in bs]

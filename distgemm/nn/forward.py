@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from .. import functional
 from ..autograd.dispatch import apply
+from ..autograd.expert_mlps import sent_type
 from ..runtime.group import Group, refuse_invariance
 from ..spec.quantized import Quantized
 from ..spec.spec import Spec, describe
@@ -222,7 +223,8 @@ def row(module: Any, x: torch.Tensor, sizes: Sizes, layout: Layout) -> Any:
         result = gemms.gemm_all_reduce(a, b, group, bias=bias, **keywords)
         return _finish(marked(result, layout, Kind.WHOLE, takes, given), layout, x)
     if bias is not None and bias.requires_grad:
-        bias = functional.sum_gradient(bias, group)
+        # A rank's share of the gradient is a partial sum, which fp16 may not hold.
+        bias = functional.sum_gradient(bias.to(sent_type(bias.dtype, group)), group)
     if dim is None:
         refuse_invariance(group, "a layer whose output is Partial leaves its sum to DTensor")
         result = gemms.gemm(a, b, bias=None if bias is None else bias / group.size, **keywords)
