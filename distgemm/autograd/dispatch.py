@@ -178,9 +178,8 @@ def _activating_afterwards(
     """
     results = run(spec._replace(activation=None, return_amax=False), tensors, group)
     count = len(widths_of(spec, tensors))
-    widens = spec.invariant and results[0].is_cpu
     activated = [
-        activate(spec.activation, widened(result) if widens else result).to(result.dtype)
+        activate(spec.activation, widened(result) if result.is_cpu else result).to(result.dtype)
         for result in results[:count]
     ]
     return [*activated, *results[count:], *([_amax_of(activated)] if spec.return_amax else [])]

@@ -77,9 +77,11 @@ class Epilogue(NamedTuple):
                 product.add_(self.c, alpha=self.beta)
         if self.gated:
             gate, up = products
-            results = [activate(self.activation, gate) * up, gate, up]
+            results = [activate(self.activation, widened(gate)) * up, gate, up]
+        elif self.activation:
+            results = [activate(self.activation, widened(product)) for product in products]
         else:
-            results = [activate(self.activation, product) for product in products]
+            results = [*products]
         if self.row_weights is not None:
             results[0].mul_(self.row_weights[:, None])
         for output, result in zip(outputs, results, strict=False):

@@ -54,6 +54,12 @@ def partial_sums_of_gradients_and_experts_too(group, numbers):
     dg.all_gather_gemm(shard, b.requires_grad_(), group).backward(seed)
     assert (shard.grad == 256).all()
 
+    options = {"sequence_parallel": True, "sequence_dim": 0, "device": group.device}
+    layer = dg.nn.RowParallelLinear(group.size, 1, group=group, dtype=torch.float16, **options)
+    own = layer(seed.new_zeros((256 * group.size, 1)))
+    own.backward(b.detach().expand_as(own))
+    assert layer.bias.grad.to_local().item() == 256
+
     # One expert, with a feature on each rank whose value is silu(16) * 16 = 256.
     token, first = seed.new_full((1, 1), 16), seed.new_zeros((1, 1), dtype=torch.long)
     ones = torch.ones_like(token)
@@ -199,6 +205,13 @@ def equal_rows_get_equal_bits(group, numbers):
             results[f"scatter of {each} into {dtype}"] = functional.all_gather(own, group)
         for name, result in results.items():
             assert (result == result[0]).all(), f"{name} of {m} rows"
+
+    # With K = 1 the products are alike, so any difference is the activation's.
+    a, b = torch.ones(37, 1, device=group.device), torch.randn(1, 19, device=group.device)
+    for scale, needs_grad in itertools.product(range(1, 9), (False, True)):
+        rows = (a * scale / 3).requires_grad_(needs_grad)
+        results = dg.gemm(rows, b, activation="silu"), dg.gemm(rows, [b, b], activation="swiglu")
+        assert all((result == result[0]).all() for result in results)
 
 
 def two_threads_at_once(group, numbers):
