@@ -14,7 +14,6 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from .. import functional
 from ..autograd.dispatch import apply
-from ..autograd.expert_mlps import sent_type
 from ..runtime.group import Group, refuse_invariance
 from ..spec.quantized import Quantized
 from ..spec.spec import Spec, describe
@@ -224,7 +223,7 @@ def row(module: Any, x: torch.Tensor, sizes: Sizes, layout: Layout) -> Any:
         return _finish(marked(result, layout, Kind.WHOLE, takes, given), layout, x)
     if bias is not None and bias.requires_grad:
         # A rank's share of the gradient is a partial sum, which fp16 may not hold.
-        bias = functional.sum_gradient(bias.to(sent_type(bias.dtype, group)), group)
+        bias = functional.sum_gradient(bias.float() if bias.dtype == torch.half else bias, group)
     if dim is None:
         refuse_invariance(group, "a layer whose output is Partial leaves its sum to DTensor")
         result = gemms.gemm(a, b, bias=None if bias is None else bias / group.size, **keywords)
