@@ -17,6 +17,12 @@ from tests.programs.operations import main
 from tests.programs.transformer import assert_same_gradients, close, counting, equal, rounds, spy
 
 FAMILIES = ["llama", "qwen3", "gemma2", "mistral", "phi3"]
+NEMOTRON_PLAN = {  # older releases of transformers have none
+    **{f"layers.*.self_attn.{name}_proj": "colwise" for name in "qkv"},
+    "layers.*.self_attn.o_proj": "rowwise",
+    "layers.*.mlp.up_proj": "colwise",
+    "layers.*.mlp.down_proj": "rowwise",
+}
 
 
 def pair(family, group, **changes):
@@ -61,7 +67,7 @@ def other_layers(group, numbers):
         "hidden_size_per_layer_input": 16,
     }
     for family, changes in [
-        ("nemotron", {}),
+        ("nemotron", {"base_model_tp_plan": NEMOTRON_PLAN}),
         ("llama4_text", {"intermediate_size_mlp": 112, "num_local_experts": 3}),
         ("gemma4_text", gemma),
     ]:
@@ -93,7 +99,7 @@ def beside_images(group, numbers):
     with torch.device("meta"):
         deep = transformers.Qwen3VLForConditionalGeneration(transformers.Qwen3VLConfig())
     with pytest.raises(ValueError, match="deepstack_visual_embeds"):
-        dg.nn.parallelize(deep, group, sequence_parallel=True)
+        dg.nn.parallelize(deep, group, {"lm_head": "colwise_gather_output"}, sequence_parallel=True)
 
 
 def operations(group, numbers):
