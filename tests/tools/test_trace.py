@@ -141,7 +141,8 @@ def test_only_a_traced_kernel_has_a_log(role):
 
 @pytest.mark.gpu
 def test_a_gather_on_the_paced_rig(tmp_path):
-    ranks, other = traced(tmp_path, "--rig paced --schedule rotate --shape 8192x10240x8192", True)
+    # Its shard is too large to be pushed, so a copy engine moves it at any speed of the link.
+    ranks, other = traced(tmp_path, "--rig paced --schedule rotate --shape 20480x10240x8192", True)
     (gemm,) = (entry for entry in ranks[0] if entry["name"] == "distgemm_gemm")
     during = [e for e in ranks[0] if gemm["ts"] < e["ts"] < gemm["ts"] + gemm["dur"]]
     assert {"chunk", "tile", "wait"} <= {entry["cat"] for entry in during}
