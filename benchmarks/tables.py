@@ -1,7 +1,7 @@
 """Rewrites the figures of docs/performance.md and README.md from benchmarks/results/.
 
 A table stands between `<!-- table: NAME -->` and `<!-- end -->`, and what a script printed after
-`<!-- output: PART ... -->`. A part of run.sh that has no stored result is named in their place.
+`<!-- output: PART ... -->`.
 """
 
 import json
@@ -19,18 +19,8 @@ OPERATIONS = {
 }
 
 
-unmeasured = {}  # the parts that the table at hand has asked for in vain, in order
-
-
-def stored(part, suffix):
-    if (path := RESULTS / f"{part}.{suffix}").exists():
-        return path.read_text()
-    unmeasured[part] = None
-    return ""
-
-
 def results_of(name):
-    return json.loads(text)["results"] if (text := stored(name, "json")) else []
+    return json.loads((RESULTS / f"{name}.json").read_text())["results"]
 
 
 def chosen(*names, op=None, rows=1, depth=1):
@@ -60,7 +50,7 @@ def speed_ups(results, *prefixes):
 
 
 def table(headings, rows):
-    lines = [headings, ["---"] * len(headings), *rows] if rows else []
+    lines = [headings, ["---"] * len(headings), *rows]
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
 
@@ -70,7 +60,7 @@ def summary(ratios):
 
 def speed_up_table(rows):
     headings = "Case", "Shapes", "Speed-up", "Lowest", "Highest"
-    return table(headings, [(label, *summary(ratios)) for label, ratios in rows.items() if ratios])
+    return table(headings, [(label, *summary(ratios)) for label, ratios in rows.items()])
 
 
 def local_rows():
@@ -101,8 +91,7 @@ def rigs():
     rows = []
     for rig, op in rig_cases():
         for shapes, name in ("suite", rig), ("held out", f"{rig}-held-out"):
-            if not (results := chosen(name, op=op, rows=512)):
-                continue
+            results = chosen(name, op=op, rows=512)
             gemms = over(results, "our gemm", "library gemm")
             floors = map(min, gemms, over(results, "transfer"))
             count, *figures = summary(speed_ups(results, "sequential", "chunked"))
@@ -116,8 +105,7 @@ def loopback():
     rows = []
     for name in "scatter", "all-reduce":
         for shapes, suffix in ("suite", ""), ("held out", "-held-out"):
-            if not (every := chosen(f"loopback-{name}{suffix}", rows=512)):
-                continue
+            every = chosen(f"loopback-{name}{suffix}", rows=512)
             large = chosen(f"loopback-{name}{suffix}", rows=2048, depth=3456)
             short = [r for r in every if r["local"][0] == 512 and r["local"][2] >= 3456]
             ratios = (
@@ -132,8 +120,6 @@ def invariance():
     rows = []
     for op, label in {"gemm": "gemm", **OPERATIONS}.items():
         results = [result for result in local + distributed if result["case"]["op"] == op]
-        if not results:
-            continue
         errors = [max(r["errors"][name] for r in results) for name in ("distgemm", "ordinary")]
         time = geometric_mean(over(results, "ordinary"))
         rows.append((label, len(results), f"{time:.2f}", *(f"{error:.1e}" for error in errors)))
@@ -163,8 +149,7 @@ def model_errors():
     rows = []
     for label, results in cases.items():
         errors = [abs(r["predicted_seconds"] / r["seconds"]["distgemm"] - 1) for r in results]
-        if errors:
-            rows.append((label, len(errors), f"{median(errors):.1%}"))
+        rows.append((label, len(errors), f"{median(errors):.1%}"))
     return table(("Rig", "Cases", "Median error"), rows)
 
 
@@ -189,15 +174,12 @@ TABLES |= {"local": lambda: speed_up_table(local_rows()), "headline": headline}
 
 def refreshed(page):
     def replace(found):
-        unmeasured.clear()
         if found[2] == "table":
             text = TABLES[found[3]]()
         else:
-            printed = "".join(stored(part, "txt") for part in found[3].split())
-            text = printed and f"```text\n{printed}```"
-        if unmeasured:
-            text += f"\n\nThis version has not been measured with `run.sh {' '.join(unmeasured)}`."
-        return f"{found[1]}\n{text.lstrip()}\n<!-- end -->"
+            printed = "".join((RESULTS / f"{part}.txt").read_text() for part in found[3].split())
+            text = f"```text\n{printed}```"
+        return f"{found[1]}\n{text}\n<!-- end -->"
 
     return re.sub(
         r"(<!-- (table|output): (.*?) -->).*?<!-- end -->", replace, page, flags=re.DOTALL
