@@ -250,16 +250,14 @@ def test_a_table_compares_with_the_fastest_rival_and_refuses_wrong_results():
             script["chosen"]("bad")
 
 
-def test_a_page_names_the_parts_that_have_no_results(tmp_path):
+def test_a_page_is_not_written_without_all_of_its_results(tmp_path):
     (tmp_path / "one.txt").write_text("7 us\n")
     refreshed = runpy.run_path(str(BENCHMARKS / "tables.py"))["refreshed"]
-    page = "<!-- output: one two --><!-- end -->\n<!-- table: async_tp -->\n| 1.5 |\n<!-- end -->"
     with mock.patch.dict(refreshed.__globals__, RESULTS=tmp_path):
-        output, table, _ = refreshed(page).split("<!-- end -->")
-    assert "7 us" in output
-    assert "not been measured with `run.sh two`" in output
-    assert "not been measured with `run.sh async-tp-2 async-tp-4`" in table
-    assert "|" not in table
+        assert "7 us" in refreshed("<!-- output: one --><!-- end -->")
+        for marker, missing in ("output: one two", "two.txt"), ("table: async_tp", "async-tp-2"):
+            with pytest.raises(FileNotFoundError, match=missing):
+                refreshed(f"<!-- {marker} --><!-- end -->")
 
 
 def test_the_script_runs_the_parts_that_are_named_with_flags_that_bench_takes(tmp_path):
