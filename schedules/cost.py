@@ -311,7 +311,7 @@ def _play_reduction(program: Program, machine: Machine, engine: Engine) -> _Play
     tiles = [parts for group in groups for parts in group.values()]
     unsent, travels = [chunk.box.area for chunk in chunks], [chunk.travels for chunk in chunks]
     free, drained = [start] * engine.workers, [start] * engine.workers
-    # Most of a search is spent here, and calls to `max` would double that.
+    # Most of a search is spent here, so the usual path avoids calls to `max`.
     for parts, turn in zip(tiles, itertools.cycle(range(engine.workers))):
         # A worker holds one finished tile while it multiplies the next.
         end = free[turn] + engine.tile_seconds

@@ -164,7 +164,7 @@ class Launch:
 
     def __call__(self, slots: Slots = ()) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device)
-        self._lock.acquire()  # `with` takes three times as long
+        self._lock.acquire()  # `with` is slower, and every launch comes here
         try:
             for word, slot, offset in self._pointers:
                 self._words[word] = slots[slot].data_ptr() + offset
